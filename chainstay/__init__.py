@@ -1,0 +1,1 @@
+"""Durable chains of MCP tool calls and Claude prompts on Temporal."""

@@ -1,0 +1,1 @@
+"""The outside world: MCP servers, Claude, HTTP, JavaScript, table files and blobs."""

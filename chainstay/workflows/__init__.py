@@ -1,0 +1,1 @@
+"""Deterministic code: everything here is replayed from history."""
