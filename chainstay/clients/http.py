@@ -1,0 +1,183 @@
+"""Plain HTTP requests, with each failure classed by whether the request may have run."""
+
+import json
+import re
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+
+import httpx2
+
+from chainstay.clients.retry_after import retry_after
+from chainstay.flow import limits
+from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.flow.exact_json import parsed_or_text
+
+_REDIRECTS = 10
+_BODY_IN_MESSAGE = 300
+_BODY_IN_DETAILS = 64 * 1024
+# Below the 5 s after which common servers hang up: a write sent into a closing connection would be in doubt.
+_IDLE_SECONDS = 2.0
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class Http:
+    def __init__(self) -> None:
+        self._client: httpx2.AsyncClient | None = None
+
+    async def request(
+        self, method: str, url: str, headers: dict[str, str], body: Any, *, accept_errors: bool = False
+    ) -> dict[str, Any]:
+        """The response's `status`, `headers` and `body`. The caller sets the time limit."""
+        request = self._build(method.upper(), url, headers, body)
+        reads = request.method in ("GET", "HEAD")
+        response, content = await self._send(request)
+        first = response
+        try:
+            for _ in range(_REDIRECTS):
+                following = self._following(response, reads)
+                if following is None:
+                    return _result(response, content, accept_errors)
+                response, content = await self._send(following)
+            raise ChainstayError("tool_error", f"{_origin(request.url)} redirects without end. Check the URL.")
+        except ChainstayError as error:
+            # A server may act on a write and then redirect, so what happens further on proves nothing about it.
+            took_it = response.request.method != request.method or first.status_code in (302, 303)
+            if not reads and first.next_request and (took_it or isinstance(error, NotRunError)):
+                message = f"The {request.method} was redirected, so it may have run. Then: {error.message}"
+                raise NoAnswerError(
+                    "connection", message, retry_after=getattr(error, "retry_after", None), details=error.details
+                ) from error
+            raise
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
+
+    def _pool(self) -> httpx2.AsyncClient:
+        if self._client is None:
+            self._client = httpx2.AsyncClient(
+                timeout=None,
+                cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+                limits=httpx2.Limits(
+                    max_connections=None, max_keepalive_connections=limits.CONCURRENCY, keepalive_expiry=_IDLE_SECONDS
+                ),
+            )
+        return self._client
+
+    def _build(self, method: str, url: str, headers: dict[str, str], body: Any) -> httpx2.Request:
+        if not _TOKEN.fullmatch(method):
+            raise ChainstayError("invalid_arguments", f"{method[:40]!r} is not an HTTP method. Use GET, POST or such.")
+        try:
+            fields = _headers(headers)
+            content = None
+            if isinstance(body, str):
+                content = body.encode()
+                fields.setdefault("content-type", b"text/plain; charset=utf-8")
+            elif body is not None:
+                content = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+                fields.setdefault("content-type", b"application/json")
+        except (TypeError, ValueError) as error:
+            raise ChainstayError("invalid_arguments", f"The request cannot be encoded: {error}.") from None
+        encoded = [(name.encode(), value) for name, value in fields.items()]
+        return self._pool().build_request(method, _url(url), headers=encoded, content=content)
+
+    def _following(self, response: httpx2.Response, reads: bool) -> httpx2.Request | None:
+        """The request that a redirect leads to, or None if the response is the answer."""
+        sent, proposed = response.request, response.next_request
+        if proposed is None:
+            return None
+        same_origin = _origin(proposed.url) == _origin(sent.url)
+        if reads and not same_origin:
+            return self._pool().build_request(sent.method, _url(str(proposed.url)))
+        if not same_origin and response.status_code in (302, 303):
+            return None
+        # After a 301, browsers turn a POST into a GET, which would report success for a write that never happened.
+        if not same_origin or (response.status_code == 301 and proposed.method != sent.method):
+            raise ChainstayError(
+                "tool_error",
+                f"{_origin(sent.url)} answered {response.status_code}: the address has moved, to one on "
+                f"{_origin(proposed.url)}. A {sent.method} does not follow that redirect; use the new URL.",
+                details={"status": response.status_code, "body": None},
+            )
+        if proposed.method == sent.method:
+            return httpx2.Request(sent.method, proposed.url, headers=sent.headers, content=sent.content)
+        kept = [(name, value) for name, value in sent.headers.raw if not name.lower().startswith(b"content-")]
+        return httpx2.Request(proposed.method, proposed.url, headers=kept)
+
+    async def _send(self, request: httpx2.Request) -> tuple[httpx2.Response, bytearray]:
+        origin = _origin(request.url)
+        content = bytearray()
+        try:
+            response = await self._pool().send(request, stream=True)
+            try:
+                async for chunk in response.aiter_bytes():
+                    content += chunk
+                    if len(content) > limits.RESULT_BYTES:
+                        raise ChainstayError(
+                            "too_large",
+                            f"{origin} answered {response.status_code} with more than "
+                            f"{limits.RESULT_BYTES // limits.MB} MB. Ask for less, or page through it.",
+                        )
+            finally:
+                await response.aclose()
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            message = f"Could not connect to {origin}: {_cause(error)}. Check the URL and that the server is up."
+            raise NotRunError("connection", message) from error
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
+            message = f"The request was sent to {origin}, but no whole answer came back: {_cause(error)}."
+            raise NoAnswerError("connection", message) from error
+        return response, content
+
+
+def _url(text: str) -> httpx2.URL:
+    try:
+        url = httpx2.URL(text.strip())
+        if url.scheme in ("http", "https") and url.host and 0 < (80 if url.port is None else url.port) < 65536:
+            return url
+    except (httpx2.InvalidURL, ValueError):
+        pass
+    # The URL is not repeated, since it may hold a secret.
+    raise ChainstayError(
+        "invalid_arguments", "The URL is not valid. Write it as http(s)://host[:port]/path, with no line breaks."
+    )
+
+
+def _headers(headers: dict[str, str]) -> dict[str, bytes]:
+    for name, value in headers.items():
+        if not _TOKEN.fullmatch(name):
+            raise ChainstayError("invalid_arguments", f"{name[:40]!r} is not a valid header name. Correct it.")
+        if _CONTROL.search(value):
+            raise ChainstayError(
+                "invalid_arguments", f"The header {name} holds a line break or another control character. Remove it."
+            )
+    framing = ("content-length", "transfer-encoding")  # worked out from the body
+    return {name.lower(): value.strip(" \t").encode() for name, value in headers.items() if name.lower() not in framing}
+
+
+def _origin(url: httpx2.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _cause(error: Exception) -> str:
+    return str(error).rstrip(".") or "the connection was lost"
+
+
+def _result(response: httpx2.Response, content: bytearray, accept_errors: bool) -> dict[str, Any]:
+    status = response.status_code
+    text = content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
+    # Plain text such as 12345 stays text; a list or an object is JSON whatever the server calls it.
+    is_json = "json" in response.headers.get("content-type", "").lower() or text.lstrip().startswith(("{", "["))
+    body = (parsed_or_text(text) if is_json else text) if text else None
+    if status < 400 or accept_errors:
+        return {"status": status, "headers": dict(response.headers), "body": body}
+    start = " ".join(text[:_BODY_IN_MESSAGE].split())
+    message = f"{_origin(response.url)} answered {status} {response.reason_phrase}".rstrip()
+    message += f": {start}" if start else "."
+    details = {"status": status, "body": body if len(text) <= _BODY_IN_DETAILS else text[:_BODY_IN_DETAILS]}
+    if status == 429:
+        raise NotRunError("rate_limited", message, retry_after=retry_after(response.headers), details=details)
+    if status >= 500:
+        raise NoAnswerError("connection", message, retry_after=retry_after(response.headers), details=details)
+    raise ChainstayError("auth" if status in (401, 403) else "tool_error", message, details=details)

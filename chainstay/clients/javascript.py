@@ -1,0 +1,160 @@
+"""Runs JavaScript in QuickJS, in child processes that can be killed whatever the script is doing."""
+
+import asyncio
+import json
+import marshal
+import os
+import re
+import sys
+import time
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from chainstay.flow import limits
+from chainstay.flow.errors import ChainstayError
+
+_PROCESSES = 32
+_PER_SCRIPT = 8  # so that one runaway script over many rows cannot fill the pool
+_QUICK_CALLS = min(os.cpu_count() or 1, 4)
+_QUICK_SECONDS = 0.1
+_RETIRE_SECONDS = 1.0  # a child that worked this long may be holding much memory
+_LONG_NUMBER = re.compile(r"[:,\[]-?\d{16}")
+_FRAME = re.compile(r"<input>:(\d+)")
+
+
+class JavaScript:
+    def __init__(self) -> None:
+        self._idle: list[Process] = []
+        self._children: dict[Process, asyncio.Task[Any]] = {}
+        self._room = asyncio.Semaphore(_PROCESSES)
+        self._quick = asyncio.Semaphore(_QUICK_CALLS)
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, body: str, variables: dict[str, Any], *, seconds: float = limits.SCRIPT_SECONDS) -> Any:
+        """What the function body returns when called with the variables as its parameters."""
+        for name in variables:
+            if not name.replace("$", "_").isidentifier():
+                raise ChainstayError("script_error", f"{name!r} cannot name a JavaScript variable. Rename it.")
+        try:
+            arguments = json.dumps(list(variables.values()), allow_nan=False, separators=(",", ":"))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ChainstayError("script_error", f"The script's variables are not JSON: {error}.") from None
+        return await self._call(body, ", ".join(variables), arguments, seconds)
+
+    async def syntax_error(self, body: str) -> str | None:
+        """Why the body does not compile, if it does not. Nothing in it is run."""
+        try:
+            await self._call(body, "", None, limits.SCRIPT_SECONDS)
+        except ChainstayError as error:
+            return error.message
+        return None
+
+    async def close(self) -> None:
+        self._idle.clear()
+        for child in self._children:
+            _kill(child)
+        await asyncio.gather(*self._children.values())
+
+    async def _call(self, body: str, parameters: str, arguments: str | None, seconds: float) -> Any:
+        source = f"(function ({parameters}) {{\n{body}\n}})"
+        request = marshal.dumps((source, arguments, bool(arguments and _LONG_NUMBER.search(arguments))))
+        async with self._shares.setdefault(body, asyncio.Semaphore(_PER_SCRIPT)), self._room, self._child() as child:
+            assert child.stdin
+            try:
+                async with asyncio.timeout(seconds):
+                    child.stdin.write(b"%d\n%b" % (len(request), request))
+                    kind, reply = await _reply(child)
+            except TimeoutError:
+                message = f"The script was stopped after {seconds:g} s. Look for an endless loop, or do less in it."
+                raise ChainstayError("script_error", message) from None
+        if kind == b"large":
+            message = f"The script's result is over {limits.RESULT_BYTES // limits.MB} MB. Return less."
+            raise ChainstayError("too_large", message)
+        if kind == b"error":
+            raise ChainstayError("script_error", _explain(reply.decode(), body))
+        try:
+            return json.loads(reply)
+        except RecursionError:
+            raise ChainstayError("too_large", "The script's result is nested too deeply. Flatten it.") from None
+
+    @asynccontextmanager
+    async def _child(self) -> AsyncIterator[Process]:
+        """Lends a child. Quick calls queue for a few; one that runs long gives up its place, and the pool grows."""
+        await self._quick.acquire()
+        holding = True
+
+        def make_way() -> None:
+            nonlocal holding
+            if holding:
+                holding = False
+                self._quick.release()
+
+        timer = asyncio.get_running_loop().call_later(_QUICK_SECONDS, make_way)
+        child = None
+        reusable = False
+        try:
+            self._idle = [each for each in self._idle if each.returncode is None]
+            if self._idle:
+                child = self._idle.pop()
+            else:
+                child = await self._start()
+                await _reply(child)
+            started = time.monotonic()
+            yield child
+            reusable = time.monotonic() - started < _RETIRE_SECONDS and len(self._idle) < _PER_SCRIPT
+        finally:
+            if child and reusable:
+                self._idle.append(child)
+            elif child:
+                _kill(child)
+            timer.cancel()
+            make_way()
+
+    async def _start(self) -> Process:
+        library = find_spec("_quickjs")
+        if library is None or library.origin is None:
+            raise ChainstayError("script_error", "Scripts need QuickJS. Install it with: pip install quickjs-ng")
+        program = Path(__file__).with_name("javascript_child.py")
+        settings = (Path(library.origin).parent, os.getpid(), limits.SCRIPT_MEMORY, limits.RESULT_BYTES)
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", program, *map(str, settings)),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=DEVNULL,
+            env={},
+            limit=limits.MB,
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+        )
+        self._children[child] = asyncio.create_task(child.wait())
+        self._children[child].add_done_callback(lambda _: self._children.pop(child))
+        return child
+
+
+async def _reply(child: Process) -> tuple[bytes, bytes]:
+    assert child.stdout
+    try:
+        kind, size = (await child.stdout.readuntil()).split()
+        return kind, await child.stdout.readexactly(int(size))
+    except (asyncio.IncompleteReadError, OSError):
+        message = "The script's process ended without an answer. Check that the machine has memory to spare."
+        raise ChainstayError("script_error", message) from None
+
+
+def _kill(child: Process) -> None:
+    with suppress(ProcessLookupError):
+        child.kill()
+
+
+def _explain(error: str, body: str) -> str:
+    message, _, stack = error.partition("\n    at ")
+    message = message.strip()
+    # With no memory left for an error object, QuickJS throws null.
+    if message in ("InternalError: out of memory", "null", ""):
+        message = f"The script needs more than {limits.SCRIPT_MEMORY // limits.MB} MB of memory. Have it hold less."
+    line = next((int(number) - 1 for number in _FRAME.findall(stack) if number != "1"), None)
+    return f"Line {min(line, len(body.splitlines()))} of the script: {message}" if line else message

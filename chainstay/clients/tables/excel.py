@@ -1,0 +1,112 @@
+"""Reads and writes xlsx workbooks."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, time, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, BinaryIO
+
+from chainstay.clients.tables import grid
+from chainstay.clients.tables.cells import as_text
+from chainstay.clients.tables.files import invalid
+from chainstay.flow.errors import suggest
+
+_ROWS = 1_048_576
+_COLUMNS = 16_384
+_CELL_CHARACTERS = 32_767
+_EXACT_BELOW = 10**15  # Excel keeps 15 digits
+
+
+def read(path: Path, sheet: str | None) -> Iterator[dict[str, Any]]:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            if sheet is not None and sheet not in book.sheet_names:
+                raise invalid(path, f"there is no sheet {sheet!r}. {suggest(sheet, book.sheet_names, 'sheets')}")
+            visible = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
+            sheets = map(book.get_sheet_by_name, visible if sheet is None else [sheet])
+            if found := next((each for each in sheets if each.height), None):
+                lines = found.iter_rows(preserve_errors=True)
+                records = ((number, [_value(cell) for cell in cells]) for number, cells in enumerate(lines, 1))
+                yield from grid.rows(path, grid.filled_lines(records))
+    except CalamineError as error:
+        message = f"not a workbook that can be read ({error}). Save it again as .xlsx, with no password."
+        raise invalid(path, message) from None
+
+
+def _value(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return cell or None
+    if isinstance(cell, float):
+        if not math.isfinite(cell):
+            return str(cell)
+        return int(cell) if cell.is_integer() and abs(cell) <= 2**53 else cell
+    if isinstance(cell, int):
+        return cell
+    if isinstance(cell, date | time):
+        return cell.isoformat()
+    if isinstance(cell, timedelta):
+        return f"{'-' if cell.days < 0 else ''}PT{abs(cell).total_seconds():f}".rstrip("0").rstrip(".") + "S"
+    return cell.value  # an error such as #N/A, which must not pass for an empty cell
+
+
+class _Exact(float):
+    """XlsxWriter prints 16 digits, and some floats need 17."""
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+def write(path: Path, file: BinaryIO, rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> int:
+    from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
+
+    if len(columns) > _COLUMNS:
+        raise invalid(path, f"a sheet holds {_COLUMNS:,} columns, not {len(columns):,}. Write .csv or .jsonl instead.")
+    with TemporaryDirectory() as scratch:
+        book = Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
+        sheet = book.add_worksheet()
+
+        def write_line(at: int, values: Iterable[Any]) -> None:
+            for column, value in enumerate(values):
+                if not _write_cell(sheet, at, column, value):
+                    message = (
+                        f"{columns[column][:60]!r} is longer than the {_CELL_CHARACTERS:,} characters "
+                        "that a cell holds. Write .csv or .jsonl instead."
+                    )
+                    raise invalid(path, message, at + 1)
+
+        count = 0
+        try:
+            write_line(0, columns)
+            for count, row in enumerate(rows, 1):
+                if count >= _ROWS:
+                    raise invalid(path, f"a sheet holds {_ROWS - 1:,} rows and a header. Write .csv or .jsonl instead.")
+                write_line(count, map(row.get, columns))
+            book.close()
+        except FileCreateError as error:
+            raise error.args[0] from None
+        finally:
+            sheet.row_data_fh.close()
+    return count
+
+
+def _write_cell(sheet: Any, row: int, column: int, value: Any) -> bool:
+    """False if the value is too long for a cell."""
+    if isinstance(value, bool):
+        sheet.write_boolean(row, column, value)
+    elif isinstance(value, int) and abs(value) < _EXACT_BELOW:
+        sheet.write_number(row, column, value)
+    elif isinstance(value, float) and math.isfinite(value):
+        sheet.write_number(row, column, _Exact(value))
+    elif text := as_text(value):
+        if len(text.encode("utf-16-le")) // 2 > _CELL_CHARACTERS:
+            return False
+        if text.startswith("<r>") and text.endswith("</r>"):
+            # XlsxWriter would copy such text into the sheet as XML. In pieces, it is escaped.
+            sheet.write_rich_string(row, column, text[0], text[1], text[2:])
+        else:
+            sheet.write_string(row, column, text)
+    return True

@@ -1,0 +1,126 @@
+"""Turns the lines of a CSV file or a sheet into rows: finds the header, and names the cells."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from chainstay.clients.tables.files import invalid
+
+SAMPLE_LINES = 50
+
+_EMAIL = re.compile(r"[^@\s]+@[^@\s]+\.\w+")
+_VALUE = re.compile(rf"[-+$€£]?\d[\d.,:/ T-]*%?|https?://\S+|{_EMAIL.pattern}")
+_YEAR = re.compile(r"(?:19|20)\d\d")
+
+
+class Line(NamedTuple):
+    """A line that is not empty. An empty cell is None."""
+
+    number: int
+    cells: list[Any]
+    after_gap: bool
+
+    def filled(self) -> dict[int, str]:
+        return {at: str(cell) for at, cell in enumerate(self.cells) if not _blank(cell)}
+
+
+def filled_lines(records: Iterable[tuple[int, list[Any]]]) -> Iterator[Line]:
+    after_gap = False
+    for number, cells in records:
+        if (cells and not _blank(cells[0])) or not all(map(_blank, cells)):
+            yield Line(number, cells, after_gap)
+            after_gap = False
+        else:
+            after_gap = True
+
+
+def rows(path: Path, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
+    sample = list(islice(lines, SAMPLE_LINES))
+    if not sample:
+        return
+    start = header_position(path, sample)
+    header = sample[start]
+    names = _names(path, header)
+    width = len(names)
+    unnamed = [(at, name) for at, name in enumerate(names) if _blank(header.cells[at])]
+    unused = [name for at, name in unnamed if all(at not in line.filled() for line in sample[start:])]
+    for number, cells, _ in chain(sample[start + 1 :], lines):
+        if len(cells) < width:
+            cells = cells + [None] * (width - len(cells))
+        elif len(cells) > width and not all(map(_blank, cells[width:])):
+            message = (
+                f"there are {len(cells)} cells, but the header on line {header.number} has {width}. "
+                "Put quotes round a cell that holds the separator, or name the extra column."
+            )
+            raise invalid(path, message, number)
+        row = dict(zip(names, cells, strict=False))
+        for name in unused:
+            if _blank(row[name]):
+                del row[name]
+        yield row
+
+
+def header_position(path: Path, sample: list[Line]) -> int:
+    """Which of the first lines is the header. Those above it are a title, and are narrower than the table."""
+    filled = [line.filled() for line in sample]
+    extents = [max(cells) + 1 for cells in filled]
+    usual = Counter(reversed(extents)).most_common(1)[0][0]
+    for at, line in enumerate(sample[1:10], 1):
+        if len(filled[at]) < 2 or not _are_names(list(filled[at].values())):
+            continue
+        if line.after_gap and max(extents[:at]) < extents[at] >= usual:
+            return at
+        if all(len(cells) == 1 for cells in filled[:at]) and extents[0] < extents[at]:
+            if any(each.after_gap or len(each.cells) > 1 for each in sample[:at]):
+                return at
+            return at if _under_bare_title(path, sample, at) else 0
+    return 0
+
+
+def _under_bare_title(path: Path, sample: list[Line], at: int) -> bool:
+    """Tells a title that touches the header from the header of one column whose cells hold the separator."""
+    header, below = sample[at], sample[at + 1 :]
+    if any(_VALUE.fullmatch(cell.strip()) for line in below for cell in line.filled().values() if len(line.cells) > 1):
+        return True
+    if any(len(line.cells) == 1 for line in below) or all(cell[0] == " " for cell in [*header.filled().values()][1:]):
+        return False
+    if " " in sample[0].cells[0].strip() and below:
+        return True
+    message = (
+        "this could be a title, or the header of a single column. "
+        "Put an empty line under a title, or quotes round each cell of a single column."
+    )
+    raise invalid(path, message, sample[0].number)
+
+
+def _are_names(cells: list[str]) -> bool:
+    values = [cell for cell in cells if _VALUE.fullmatch(cell.strip())]
+    return len(values) < len(cells) and all(map(_YEAR.fullmatch, values))
+
+
+def _names(path: Path, header: Line) -> list[str]:
+    given = {at: cell.strip() for at, cell in header.filled().items()}
+    first = given.get(0, "")
+    value = first if _VALUE.fullmatch(first) and not _YEAR.fullmatch(first) else None
+    if value := value or next(filter(_EMAIL.fullmatch, given.values()), None):
+        message = f"{value[:60]!r} looks like data, not a column's name. Add a header that names the columns."
+        raise invalid(path, message, header.number)
+    name, count = Counter(given.values()).most_common(1)[0]
+    if count > 1:
+        raise invalid(path, f"{count} columns are named {name!r}. Give each its own name.", header.number)
+    taken = set(given.values())
+    return [given.get(at) or _spare_name(at, taken) for at in range(len(header.cells))]
+
+
+def _spare_name(at: int, taken: set[str]) -> str:
+    name = f"column_{at + 1}"
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())

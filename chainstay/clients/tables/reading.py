@@ -1,0 +1,100 @@
+"""Reads a table file as rows of JSON values."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from chainstay.clients.tables import delimited, excel
+from chainstay.clients.tables.files import check_format, invalid, open_text
+from chainstay.flow import exact_json
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_rows(path: Path, sheet: str | None = None) -> Iterator[dict[str, Any]]:
+    """The file's rows, in order. A fault in the file is raised when the reading reaches it."""
+    extension = check_format(path)
+    if sheet is not None and extension != ".xlsx":
+        raise invalid(path, "only an .xlsx file has sheets. Leave the sheet out.")
+    try:
+        if extension == ".xlsx":
+            yield from excel.read(path, sheet)
+        elif extension == ".json":
+            yield from _json(path)
+        elif extension in (".csv", ".tsv"):
+            yield from delimited.read(path)
+        else:
+            yield from _json_lines(path)
+    except OSError as error:
+        raise invalid(path, f"cannot be read ({error.strerror or error}). Check the path.") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return result
+
+
+_decode = exact_json.decoder(_object).raw_decode
+
+
+def _row(text: str, start: int) -> tuple[dict[str, Any], int]:
+    """The row whose JSON begins at `start`, and where it ends."""
+    try:
+        item, end = _decode(text, start)
+        if _SURROGATE.search(text, start, end):
+            json.dumps(item, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        raise
+    except UnicodeEncodeError:
+        raise json.JSONDecodeError("a \\u escape is only half of a character", text, start) from None
+    except (ValueError, RecursionError) as error:
+        raise json.JSONDecodeError(str(error), text, start) from None
+    return item if isinstance(item, dict) else {"value": item}, end
+
+
+def _skip_space(text: str, start: int) -> int:
+    match = _SPACE.match(text, start)
+    return match.end() if match else start
+
+
+def _json(path: Path) -> Iterator[dict[str, Any]]:
+    with open_text(path) as file:
+        text = file.read()
+    at = _skip_space(text, 0)
+    if not text.startswith("[", at):
+        message = 'expected a list of rows, such as [{"id": 1}]. For one object on each line, name the file .jsonl.'
+        raise invalid(path, message, text.count("\n", 0, at) + 1)
+    # Item by item, so that a refused value has a line.
+    try:
+        at = _skip_space(text, at + 1)
+        more = not text.startswith("]", at)
+        while more:
+            row, at = _row(text, at)
+            yield row
+            at = _skip_space(text, at)
+            if more := text.startswith(",", at):
+                at = _skip_space(text, at + 1)
+        if text[at:].rstrip() != "]":
+            raise json.JSONDecodeError("Expecting ',' or a ']' that ends the file", text, at)
+    except json.JSONDecodeError as error:
+        raise invalid(path, f"not valid JSON ({error.msg}). Correct it.", error.lineno) from None
+
+
+def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if not (text := line.strip()):
+                continue
+            try:
+                row, end = _row(text, 0)
+                if end < len(text):
+                    raise json.JSONDecodeError("Extra data", text, end)
+            except json.JSONDecodeError as error:
+                raise invalid(path, f"not valid JSON ({error.msg}). Put one whole row on each line.", number) from None
+            yield row
