@@ -1,0 +1,67 @@
+"""Finds the `temporal` program, installing it once where the machine has none."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from chainstay.flow.errors import ChainstayError
+
+PACKAGE = "temporalio-cli >=1.7,<2"
+
+
+def temporal_binary(say: Callable[[str], None]) -> Path:
+    """`temporal` from PATH, or else conda-forge's build, kept in the user's cache folder."""
+    if found := shutil.which("temporal"):
+        return Path(found).absolute()
+    binary = _cache_folder() / "bin" / "temporal"
+    if not binary.exists():
+        try:
+            _install_once(binary, say)
+        except Exception as error:  # rattler's errors share no base class
+            cause = str(error).strip().partition("\n")[0]
+            raise ChainstayError(
+                "connection",
+                f"Could not install Temporal from conda-forge into {binary.parent}: {cause}. Check the network and "
+                "try again, put the `temporal` program on PATH, or set TEMPORAL_ADDRESS to a running server.",
+            ) from error
+    return binary
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("CHAINSTAY_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "chainstay"
+
+
+def _install_once(binary: Path, say: Callable[[str], None]) -> None:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    cache = binary.parent.parent
+    with (cache / "install.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if binary.exists():
+            return
+        say(f"Installing Temporal from conda-forge into {binary.parent} (only this once).")
+        for interrupted in cache.glob("temporal-download-*"):
+            shutil.rmtree(interrupted)
+        # In a thread, because the caller may be inside an event loop already.
+        with (
+            tempfile.TemporaryDirectory(prefix="temporal-download-", dir=cache) as scratch,
+            ThreadPoolExecutor() as pool,
+        ):
+            pool.submit(asyncio.run, _download(Path(scratch))).result().rename(binary)
+
+
+async def _download(scratch: Path) -> Path:
+    from rattler import Gateway, VirtualPackage, install, solve
+
+    records = await solve(
+        ["conda-forge"], [PACKAGE], gateway=Gateway(scratch / "index"), virtual_packages=VirtualPackage.detect()
+    )
+    await install(records, scratch / "prefix", cache_dir=scratch / "packages", show_progress=False)
+    return scratch / "prefix" / "bin" / "temporal"
