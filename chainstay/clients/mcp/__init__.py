@@ -1,0 +1,1 @@
+"""Talking to MCP servers: pooled sessions, over connections that know whether a call was sent."""

@@ -1,0 +1,199 @@
+"""A stdio server. The SDK's transport lets it outlive a killed worker, and cannot tell whether a call was written."""
+
+import asyncio
+import math
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+import anyio
+from mcp.client._transport import TransportStreams
+from mcp.client.stdio import get_default_environment
+from mcp.shared._error_metadata import ErrorMetadata
+from mcp.shared.exceptions import MCPError
+from mcp.shared.message import SessionMessage
+from mcp_types import INTERNAL_ERROR, ErrorData, JSONRPCError, JSONRPCRequest, jsonrpc_message_adapter
+
+from chainstay.clients.mcp.delivery import current
+from chainstay.clients.mcp.endpoint import Endpoint
+from chainstay.clients.mcp.failures import OversizeError, UnreadableError, WireError
+from chainstay.flow import limits
+from chainstay.flow.errors import ChainstayError
+
+# The guard reads the server's id and waits for its pipe to close, as it does even when the worker is killed.
+_GUARD = ["/bin/sh", "-c", 'read -r server || exit; read -r _; exec "$@" "$server"', "chainstay-guard"]
+_REAPER = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py"))]
+# Servers write a reply's id either before its result or after it.
+_REPLY_ID = re.compile(
+    rb'^\s*\{[^{]*"id"\s*:\s*(\d+)[^{]*"(?:result|error)"|^\s*\{[^{]*"(?:result|error)".*"id"\s*:\s*(\d+)[^{}]*\}\s*$',
+    re.S,
+)
+_EDGE_BYTES = 200
+STDERR_BYTES = 2_000
+LAST_WORDS_SECONDS = 0.5
+
+
+class Child:
+    """The link to a server that we start. It is also the stream that the SDK writes to."""
+
+    has_session = True
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._inbox, self._messages = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
+        self._line = bytearray()
+        self._oversize = False
+        self._stderr = b""
+        self._exited = asyncio.Event()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[TransportStreams]:
+        loop = asyncio.get_running_loop()
+        process, guard = self._start()
+        assert guard.stdin
+        threading.Thread(target=self._watch, args=(loop, process, guard), daemon=True).start()
+        pipes: list[asyncio.BaseTransport] = []
+        try:
+            for pipe, receive in ((process.stdout, self._on_stdout), (process.stderr, self._on_stderr)):
+                pipes.append((await loop.connect_read_pipe(_Reader(receive), pipe))[0])
+            self._stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+            try:
+                yield self._messages, self
+            finally:
+                self._stdin.abort()
+        finally:
+            guard.stdin.close()
+            self._inbox.close()
+            for transport in pipes:
+                transport.close()
+
+    async def ended(self) -> None:
+        if self._process:
+            await self._exited.wait()
+
+    def last_words(self) -> str:
+        """What the server's exit status and standard error add to a message about losing it."""
+        status = self._process and self._process.returncode
+        words = "" if status is None else f" Its process exited with status {status}."
+        tail = self._stderr.decode(errors="replace").strip()
+        return f"{words} The end of its stderr:\n{tail}" if tail else words
+
+    async def send(self, item: SessionMessage, /) -> None:
+        if not (self._stdin.is_closing() or self._exited.is_set()):
+            self._stdin.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+            if isinstance(item.message, JSONRPCRequest) and (delivery := current.get()):
+                delivery.may_have_run = True
+        else:
+            raise anyio.BrokenResourceError
+
+    async def aclose(self) -> None:
+        """The pipes belong to `open`."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], subprocess.Popen[bytes]]:
+        endpoint = self._endpoint
+        try:
+            self._process = process = subprocess.Popen(
+                [endpoint.command or "", *endpoint.args],
+                env=get_default_environment() | dict(endpoint.env),
+                cwd=endpoint.cwd,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            cause = f"{error.strerror}: {error.filename!r}" if isinstance(error, OSError) else str(error)
+            raise ChainstayError(
+                "connection", f"Cannot start {endpoint}: {cause}. Check its `command` and `cwd`, and the worker's PATH."
+            ) from None
+        guard = subprocess.Popen(
+            [*_GUARD, *_REAPER],
+            stdin=subprocess.PIPE,
+            stdout=process.stdin,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert guard.stdin
+        os.write(guard.stdin.fileno(), b"%d\n" % process.pid)
+        return process, guard
+
+    def _watch(
+        self, loop: asyncio.AbstractEventLoop, process: subprocess.Popen[bytes], guard: subprocess.Popen[bytes]
+    ) -> None:
+        process.wait()
+        with suppress(RuntimeError):  # The loop may have closed.
+            loop.call_soon_threadsafe(self._on_exit)
+        guard.wait()
+
+    def _on_exit(self) -> None:
+        self._exited.set()
+        # A grandchild may hold the pipe open, so its end cannot be waited for.
+        asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._inbox.close)
+
+    def _on_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-STDERR_BYTES:]
+
+    def _on_stdout(self, data: bytes) -> None:
+        if not data:  # Leave time for the exit status and the end of stderr to arrive.
+            asyncio.get_running_loop().call_later(0.05, self._inbox.close)
+        for index, part in enumerate(data.split(b"\n")):
+            if index:
+                self._on_line()
+            self._line += part
+            if len(self._line) > limits.RESULT_BYTES:
+                self._oversize = True
+                del self._line[_EDGE_BYTES:-_EDGE_BYTES]
+
+    def _on_line(self) -> None:
+        line, oversize = self._line, self._oversize
+        self._line, self._oversize = bytearray(), False
+        message: SessionMessage | None
+        if oversize:
+            message = _failed_reply(line, OversizeError())
+        else:
+            try:
+                message = SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
+            except ValueError:
+                message = _failed_reply(line, UnreadableError())
+        if message:
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                self._inbox.send_nowait(message)
+
+
+def _failed_reply(line: bytearray, reason: Exception) -> SessionMessage | None:
+    """Fails the call that `line` was meant to answer. Any other line is logging that went to the wrong pipe."""
+    found = _REPLY_ID.match(line[:_EDGE_BYTES] + line[_EDGE_BYTES:][-_EDGE_BYTES:])
+    if not found:
+        return None
+    error = ErrorData(code=INTERNAL_ERROR, message="")
+    reply = JSONRPCError(jsonrpc="2.0", id=int(found[1] or found[2]), error=error)
+    return SessionMessage(reply, ErrorMetadata(error_type=MCPError, cause=WireError(reason)))
+
+
+class _Reader(asyncio.Protocol):
+    """Passes on what a pipe gives, and then no bytes at its end. Calling it makes it its own protocol factory."""
+
+    def __init__(self, receive: Callable[[bytes], None]) -> None:
+        self._receive = receive
+
+    def __call__(self) -> Self:
+        return self
+
+    def data_received(self, data: bytes) -> None:
+        self._receive(data)
+
+    def eof_received(self) -> None:
+        self._receive(b"")

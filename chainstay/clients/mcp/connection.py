@@ -1,0 +1,288 @@
+"""One connection to a server, from start to end. A single task owns it, as the SDK's transports require."""
+
+import asyncio
+import contextvars
+import logging
+import math
+import time
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+import httpx2
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from mcp.shared.inbound import (
+    MCP_METHOD_HEADER,
+    MCP_NAME_HEADER,
+    MCP_PROTOCOL_VERSION_HEADER,
+    NAME_BEARING_METHODS,
+    encode_header_value,
+)
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp.shared.transport_context import TransportContext
+from mcp_types import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CLIENT_INFO_META_KEY,
+    CONNECTION_CLOSED,
+    METHOD_NOT_FOUND,
+    PROTOCOL_VERSION_META_KEY,
+    UNSUPPORTED_PROTOCOL_VERSION,
+)
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
+from pydantic import ValidationError
+
+from chainstay.clients.mcp.child import Child
+from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
+from chainstay.clients.mcp.endpoint import Endpoint
+from chainstay.clients.mcp.failures import (
+    ExpiredError,
+    StatusError,
+    UnreadableError,
+    WireError,
+    translate,
+)
+from chainstay.clients.mcp.questions import Json, OpenCalls, Resume, in_rounds
+from chainstay.clients.mcp.remote import Remote
+from chainstay.clients.mcp.slots import Slots
+from chainstay.flow.errors import ChainstayError
+
+PROBE_SECONDS = 5.0
+CLOSE_SECONDS = 1.0
+_CLIENT = {"name": "chainstay", "version": version("chainstay")}
+_CAPABILITIES: Json = {"elicitation": {"form": {}}}
+_ENVELOPE = {
+    PROTOCOL_VERSION_META_KEY: LATEST_MODERN_VERSION,
+    CLIENT_INFO_META_KEY: _CLIENT,
+    CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES,
+}
+
+# Their failures reach us as exceptions, and their log lines quote whole URLs.
+for _name in ("mcp", "httpx2", "httpcore2"):
+    logging.getLogger(_name).propagate = False
+    logging.getLogger(_name).addHandler(logging.NullHandler())
+
+
+class Connection:
+    """Uses the SDK's transports and dispatcher without its typed client, which drops keys and resends calls."""
+
+    def __init__(self, endpoint: Endpoint, slots: Slots, auth: httpx2.Auth | None) -> None:
+        self.endpoint = endpoint
+        self.usable = True  # From the start, so that callers share one attempt to connect.
+        self.connected = False
+        self.modern = False
+        self.capabilities: Json = {}
+        self.tool_changes = 0
+        self._link = Child(endpoint) if endpoint.transport == "stdio" else Remote(endpoint, auth)
+        self._version: str | None = None
+        self._calls = OpenCalls()
+        self._busy = 0
+        self._last_used = time.monotonic()
+        self._failure: BaseException = ConnectionClosedError(CONNECTION_CLOSED, "")
+        self._settled = asyncio.Event()
+        self._stop = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        self.closed = asyncio.Event()
+        self.task = asyncio.create_task(self._own(slots), context=contextvars.Context())
+
+    @property
+    def stateless(self) -> bool:
+        return self.modern or not self._link.has_session
+
+    @property
+    def idle_since(self) -> float | None:
+        return self._last_used if self.connected and not self._busy else None
+
+    @property
+    def has_question(self) -> bool:
+        return self._calls.waiting
+
+    def touch(self) -> None:
+        self._last_used = time.monotonic()
+
+    async def ready(self) -> None:
+        await self._settled.wait()
+        if not self.connected:
+            raise self._explain(self._failure, may_have_run=False)
+
+    def close(self) -> None:
+        self.usable = False
+        self._stop.set()
+        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + CLOSE_SECONDS * self.connected)
+
+    async def request(
+        self,
+        method: str,
+        params: Json,
+        headers: Mapping[str, str] | None = None,
+        on_progress: OnProgress | None = None,
+        resume: Resume | None = None,
+    ) -> Json:
+        async def send(delivery: Delivery, carried: Json) -> Json:
+            try:
+                return await self._send(delivery, method, params | carried, headers)
+            except Exception as error:
+                raise self._explain(error, may_have_run=delivery.may_have_run) from None
+
+        self._busy += 1
+        try:
+            if resume and ("call" in resume[0] or not self.modern):
+                return await self._calls.resume(self.endpoint, resume, on_progress)
+            if self.modern:
+                return await in_rounds(self.endpoint, lambda carried: send(Delivery(on_progress), carried), resume)
+            delivery = Delivery(on_progress)
+            if method not in NAME_BEARING_METHODS:  # Only those can lead to a question.
+                return await send(delivery, {})
+            return await self._calls.run(delivery, send(delivery, {}))
+        except ExpiredError:
+            self.usable = False
+            raise
+        finally:
+            self._busy -= 1
+            self.touch()
+            # Each call on an expired session must get its own refusal, or its outcome would be unknown.
+            if not self.usable and not self._busy:
+                self.close()
+
+    async def _send(
+        self, delivery: Delivery, method: str, params: Json, extra: Mapping[str, str] | None = None
+    ) -> Json:
+        headers = {MCP_PROTOCOL_VERSION_HEADER: self._version} if self._version else {}
+        if self.modern:
+            params = params | {"_meta": params.get("_meta", {}) | _ENVELOPE}
+            headers |= {MCP_METHOD_HEADER: method, **(extra or {})}
+            if key := NAME_BEARING_METHODS.get(method):
+                headers[MCP_NAME_HEADER] = encode_header_value(params[key])
+        options: Any = {"headers": headers, "cancel_on_abandon": self.connected}
+        if delivery.on_progress:
+            options["on_progress"] = delivery.report
+        token = current.set(delivery)
+        try:
+            return await self._dispatcher.send_raw_request(method, params, options)
+        except asyncio.CancelledError:
+            delivery.abandon()
+            raise
+        finally:
+            current.reset(token)
+
+    def _explain(self, error: BaseException, *, may_have_run: bool) -> ChainstayError:
+        lost = isinstance(error, ConnectionClosedError | TimeoutError)
+        failure = translate(self.endpoint, error, may_have_run=may_have_run)
+        if lost and isinstance(self._link, Child):
+            self.usable = False
+            return type(failure)(failure.code, failure.message + self._link.last_words())
+        return failure
+
+    async def _own(self, slots: Slots) -> None:
+        with self._scope:
+            async with slots.hold(self):
+                self._scope.deadline = min(self._scope.deadline, anyio.current_time() + self.endpoint.timeout)
+                try:
+                    await self._serve(probe=self.endpoint.transport != "sse")
+                except Exception as error:
+                    self._failure = error
+                except asyncio.CancelledError:
+                    if not self._stop.is_set():
+                        self._failure = TimeoutError()
+                    raise
+                finally:
+                    self._finish()
+                    if isinstance(self._link, Child):  # A process keeps its slot until it is gone.
+                        with anyio.move_on_after(10, shield=True):
+                            await self._link.ended()
+        self._finish()
+
+    def _finish(self) -> None:
+        self.usable = False
+        self._settled.set()
+        self.closed.set()
+
+    async def _serve(self, *, probe: bool) -> None:
+        failure: Exception | None = None
+        async with self._link.open() as (read, write), anyio.create_task_group() as tasks:
+            self._dispatcher = JSONRPCDispatcher[TransportContext](read, write, on_stream_exception=self._on_noise)
+            await tasks.start(self._dispatch)
+            try:
+                await self._negotiate(probe)
+            except Exception as error:
+                failure = error
+            else:
+                if not self._stop.is_set():
+                    self._scope.deadline = math.inf
+                self.connected = True
+                self.touch()
+                self._settled.set()
+                await self._stop.wait()
+            tasks.cancel_scope.cancel()
+        if isinstance(failure, ConnectionClosedError) and self.modern and isinstance(self._link, Child):
+            # Some older servers crash on any first request but `initialize`.
+            self._link = Child(self.endpoint)
+            await self._serve(probe=False)
+        elif failure:
+            raise failure
+
+    async def _dispatch(self, *, task_status: anyio.abc.TaskStatus[None]) -> None:
+        try:
+            await self._dispatcher.run(self._on_request, self._on_notify, task_status=task_status)
+        finally:
+            if self.connected:
+                self.close()
+
+    async def _negotiate(self, probe: bool) -> None:
+        if probe and await self._discover(min(PROBE_SECONDS, self.endpoint.timeout / 2)):
+            return
+        self.modern, self._version = False, None
+        params = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
+        try:
+            result = await self._send(Delivery(), "initialize", params)
+        except MCPError as error:
+            # A server that was slow to start has by now taken the probe, and with it the newer protocol.
+            if error.code == UNSUPPORTED_PROTOCOL_VERSION and await self._discover(math.inf):
+                return
+            raise
+        self._version = result.get("protocolVersion")
+        if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
+            raise ChainstayError(
+                "connection", f"{self.endpoint} speaks MCP version {self._version!r}, which Chainstay does not know."
+            )
+        self.capabilities = result.get("capabilities") or {}
+        headers = {MCP_PROTOCOL_VERSION_HEADER: self._version}
+        await self._dispatcher.notify("notifications/initialized", None, {"headers": headers})
+
+    async def _discover(self, seconds: float) -> bool:
+        """Whether the server speaks the stateless protocol. Older ones refuse the question in many ways."""
+        self.modern, self._version = True, LATEST_MODERN_VERSION
+        with anyio.move_on_after(seconds):
+            try:
+                result = await self._send(Delivery(), "server/discover", {})
+            except WireError as error:
+                refused = isinstance(error.reason, StatusError) and error.reason.status not in _NO_VERDICT
+                if not (refused or isinstance(error.reason, UnreadableError)):
+                    raise
+            except MCPError as error:
+                if isinstance(error, ConnectionClosedError) and isinstance(self._link, Child):
+                    raise
+            else:
+                self.capabilities = result.get("capabilities") or {}
+                return LATEST_MODERN_VERSION in (result.get("supportedVersions") or ())
+        return False
+
+    async def _on_request(self, _: object, method: str, params: Mapping[str, Any] | None) -> Json:
+        if method == "ping":
+            return {}
+        if method == "elicitation/create":
+            return await self._calls.ask(params or {})
+        raise MCPError(METHOD_NOT_FOUND, "Method not found")
+
+    async def _on_notify(self, _: object, method: str, params: object) -> None:
+        if method == "notifications/tools/list_changed":
+            self.tool_changes += 1
+
+    async def _on_noise(self, error: Exception) -> None:
+        """A garbled reply on the SSE transport names no call, and that call would wait for ever."""
+        if isinstance(error, ValidationError) and "result" in str(error.errors()[0]["input"]):
+            self.close()
+
+
+# Statuses that say nothing about which protocol a server speaks.
+_NO_VERDICT = (401, 429, 502, 503, 504)

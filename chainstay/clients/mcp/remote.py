@@ -1,0 +1,202 @@
+"""The SDK's two HTTP transports, on an HTTP client that keeps track of what was sent."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from ssl import SSLContext
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import anyio
+import httpx2
+from mcp.client._message_kind import MESSAGE_KIND_EXTENSION
+from mcp.client._transport import TransportStreams
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp.shared._httpx_utils import next_request_within_origin
+
+from chainstay.clients.mcp.delivery import Delivery, current
+from chainstay.clients.mcp.endpoint import Endpoint
+from chainstay.clients.mcp.failures import OversizeError, StatusError, UnreadableError, WireError
+from chainstay.flow import limits
+from chainstay.flow.errors import ChainstayError
+
+# Under the 5 s of uvicorn and Node: a write sent just as the server hangs up would have an unknown outcome.
+KEEP_ALIVE_SECONDS = 4.0
+# The SDK posts notifications in line, so one that hangs would hold up every call behind it.
+NOTIFY_SECONDS = 5.0
+DRAIN_SECONDS = 0.25
+ERROR_BODY_BYTES = 16_384
+
+
+class Remote(httpx2.AsyncClient):
+    """The link to a server at a URL."""
+
+    def __init__(self, endpoint: Endpoint, auth: httpx2.Auth | None) -> None:
+        self._endpoint = endpoint
+        self._legacy = endpoint.transport == "sse"
+        self.has_session = self._legacy
+        url = _checked_url(endpoint)
+        super().__init__(
+            headers=[(name.encode(), value.strip().encode()) for name, value in endpoint.headers],
+            auth=auth,
+            timeout=httpx2.Timeout(None, connect=endpoint.timeout),
+            transport=_Lanes(url),
+        )
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[TransportStreams]:
+        url, limit = str(self._endpoint.url), limits.RESULT_BYTES
+        if self._legacy:
+            async with sse_client(url, httpx_client_factory=lambda *_, **__: self, max_sse_event_size=limit) as streams:
+                yield streams
+        else:
+            transport = streamable_http_client(
+                url, http_client=self, max_sse_event_size=limit, keep_open_on_network_error=True
+            )
+            async with self, transport as streams:
+                yield streams
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        kind = request.extensions.get(MESSAGE_KIND_EXTENSION)
+        delivery = current.get() if kind == "request" or request.method == "GET" else None
+        delivery = delivery or Delivery()
+        if kind != "request" and request.method != "GET":
+            request.extensions["timeout"] = httpx2.Timeout(NOTIFY_SECONDS).as_dict()
+        request.extensions["delivery"] = delivery
+        try:
+            with delivery.until_abandoned():
+                response = await super().send(request, **options)
+                if request.method == "POST" or self._legacy:
+                    return await self._checked(response, expects_reply=kind == "request" and not self._legacy)
+                return response
+            raise httpx2.ReadError("The call was cancelled")
+        except Exception as error:
+            raise WireError(error) from None
+
+    async def _checked(self, response: httpx2.Response, *, expects_reply: bool) -> httpx2.Response:
+        if response.is_redirect and next_request_within_origin(response):
+            return response
+        if not response.is_success:
+            body = b""
+            with anyio.move_on_after(1), suppress(OversizeError, httpx2.RequestError):
+                body = await _read(response, ERROR_BODY_BYTES)
+            in_session = self.has_session and response.request.method == "POST"
+            raise StatusError(response, body, in_session=in_session)
+        self.has_session |= MCP_SESSION_ID in response.headers
+        content_type = response.headers.get("content-type", "").lower()
+        if not expects_reply or (response.status_code != 202 and content_type.startswith("text/event-stream")):
+            return response
+        if response.status_code == 202 or not content_type.startswith("application/json"):
+            await response.aclose()
+            raise UnreadableError
+        body = await _read(response, limits.RESULT_BYTES)
+        response.headers.pop("content-encoding", None)
+        return httpx2.Response(200, headers=response.headers, content=body, request=response.request)
+
+
+class _Lanes(httpx2.AsyncBaseTransport):
+    """One kept-alive connection per request in flight. httpx2's own pool scans them all for each request."""
+
+    def __init__(self, url: httpx2.URL) -> None:
+        proxies = getproxies()
+        proxy = proxies.get(url.scheme) or proxies.get("all")
+        self._proxy = proxy if proxy and not proxy_bypass(url.host) else None
+        self._all: list[httpx2.AsyncHTTPTransport] = []
+        self._free: list[httpx2.AsyncHTTPTransport] = []
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        delivery: Delivery = request.extensions["delivery"]
+        lane = self._free.pop() if self._free else self._add()
+        earlier, delivery.may_have_run = delivery.may_have_run, True
+        try:
+            response = await lane.handle_async_request(request)
+        except BaseException as error:
+            self._free.append(lane)
+            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+                delivery.may_have_run = earlier
+            raise
+        if response.status_code in (307, 308, 401, 403):  # The SDK may send these again.
+            delivery.may_have_run = earlier
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _Body(response.stream, delivery, lane, self._free)
+        return response
+
+    def _add(self) -> httpx2.AsyncHTTPTransport:
+        lane = httpx2.AsyncHTTPTransport(
+            verify=_tls(),
+            proxy=self._proxy,
+            limits=httpx2.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS),
+            socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)],
+        )
+        self._all.append(lane)
+        return lane
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for lane in self._all:
+                await lane.aclose()
+
+
+class _Body(httpx2.AsyncByteStream):
+    """A response body that stops with its call, and frees its lane."""
+
+    def __init__(
+        self,
+        stream: httpx2.AsyncByteStream,
+        delivery: Delivery,
+        lane: httpx2.AsyncHTTPTransport,
+        free: list[httpx2.AsyncHTTPTransport],
+    ) -> None:
+        self._stream, self._chunks = stream, aiter(stream)
+        self._delivery, self._lane, self._free = delivery, lane, free
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        with self._delivery.until_abandoned():
+            return await anext(self._chunks)
+        raise httpx2.ReadError("The call was cancelled")
+
+    async def aclose(self) -> None:
+        # The SDK closes an event stream once it has passed the result on. Only one read to its end can be used again.
+        try:
+            with anyio.move_on_after(DRAIN_SECONDS), suppress(httpx2.RequestError):
+                async for _ in self._chunks:
+                    pass
+        finally:
+            await self._stream.aclose()
+            self._free.append(self._lane)
+
+
+async def _read(response: httpx2.Response, limit: int) -> bytes:
+    chunks, size = [], 0
+    try:
+        async for chunk in response.aiter_bytes():
+            size += len(chunk)
+            if size > limit:
+                raise OversizeError
+            chunks.append(chunk)
+    finally:
+        await response.aclose()
+    return b"".join(chunks)
+
+
+def _checked_url(endpoint: Endpoint) -> httpx2.URL:
+    for name, value in endpoint.headers:
+        if not (name.isascii() and name.isprintable() and value.strip().replace("\t", " ").isprintable()):
+            raise ChainstayError(
+                "connection", f"The header {name!r} of {endpoint} holds a line break or control character. Remove it."
+            )
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(endpoint.url or "")
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536:
+            return url
+    raise ChainstayError("connection", f"The `url` of {endpoint} is not a valid http:// or https:// address.")
+
+
+@cache
+def _tls() -> SSLContext:
+    return httpx2.create_ssl_context()
