@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any
-from urllib.parse import quote
 
 import jsonschema_rs
 
 from chainstay.flow import spellings
 from chainstay.flow.exact_json import parsed_or_text
-from chainstay.flow.schema_repair import Path, resolve
+from chainstay.flow.schema_repair import Path, pointer, resolve
 
 Doubts = list[tuple[Path, str, str]]
 """Text that was left alone for having no single reading: its place, the text, and why."""
@@ -115,7 +114,7 @@ class Compiler:
             for branch, test in branches:
                 found: Doubts = []
                 converted = branch(value, found)
-                accepted = test()(converted)
+                accepted = test(converted)
                 if accepted and not found:
                     if converted is value:
                         return value
@@ -131,17 +130,13 @@ class Compiler:
 
         return convert
 
-    def _test(self, path: Path) -> Callable[[], Callable[[Any], bool]]:
-        """The check for one branch, built when it is first needed."""
+    def _test(self, path: Path) -> Callable[[Any], bool]:
+        validator = self._validators.get(pointer(path))
+        return validator.is_valid if validator else lambda value: True  # a keyword that this draft ignores
 
-        @cache
-        def build() -> Callable[[Any], bool]:
-            pointer = "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)
-            return jsonschema_rs.validator_at(
-                self._root, "#" + quote(pointer), validate_formats=False, offline=True
-            ).is_valid
-
-        return build
+    @cached_property
+    def _validators(self) -> jsonschema_rs.ValidatorMap:
+        return jsonschema_rs.validator_map_for(self._root, validate_formats=False, offline=True)
 
 
 def _keep(value: Any, doubts: Doubts) -> Any:

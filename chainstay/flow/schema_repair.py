@@ -39,6 +39,10 @@ def usable(schema: dict[str, Any]) -> tuple[dict[str, Any], jsonschema_rs.Valida
     return least, _validator(least)
 
 
+def pointer(path: Sequence[str | int]) -> str:
+    return "#" + "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)
+
+
 def resolve(root: Any, reference: object) -> tuple[Path, Any] | None:
     """Where a `$ref` of the form `#/a/b` leads, and what is there."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):

@@ -9,7 +9,7 @@ from jsonschema_rs import ValidationError
 
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.schema_conversion import Compiler, Doubts
-from chainstay.flow.schema_repair import Path, resolve, usable
+from chainstay.flow.schema_repair import Path, pointer, resolve, usable
 
 _PROBLEMS_SHOWN = 20
 _NAMES_SHOWN = 30
@@ -90,8 +90,7 @@ class Schema:
             yield path, _library_message(error, value)
 
     def _keys(self, error: ValidationError, value: dict[str, Any]) -> str:
-        pointer = "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in error.schema_path[:-1])
-        _, node = resolve(self._schema, "#" + pointer.replace("%", "%25")) or ((), {})
+        _, node = resolve(self._schema, pointer(error.schema_path[:-1])) or ((), {})
         takes = list(dict.fromkeys([*self._names(node, "properties"), *self._names(node, "required")]))
         return f"(given: {_listed(list(value))}; the schema takes: {_listed(takes)})"
 
