@@ -24,7 +24,7 @@ _QUICK_CALLS = min(os.cpu_count() or 1, 4)
 _QUICK_SECONDS = 0.1
 _RETIRE_SECONDS = 1.0  # a child that worked this long may be holding much memory
 _LONG_NUMBER = re.compile(r"[:,\[]-?\d{16}")
-_FRAME = re.compile(r"<input>:(\d+)")
+_FRAME = re.compile(r"\(<input>:(\d+)|\A<input>:(\d+)\S*\Z")  # a call, or the place of a syntax error
 
 
 class JavaScript:
@@ -76,7 +76,7 @@ class JavaScript:
             message = f"The script's result is over {limits.RESULT_BYTES // limits.MB} MB. Return less."
             raise ChainstayError("too_large", message)
         if kind == b"error":
-            raise ChainstayError("script_error", _explain(reply.decode(), body))
+            raise ChainstayError("script_error", _explain(reply.decode(), body, parameters))
         try:
             return json.loads(reply)
         except RecursionError:
@@ -122,7 +122,7 @@ class JavaScript:
         program = Path(__file__).with_name("javascript_child.py")
         settings = (Path(library.origin).parent, os.getpid(), limits.SCRIPT_MEMORY, limits.RESULT_BYTES)
         child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", program, *map(str, settings)),
+            *map(str, (sys.executable, "-I", "-S", program, *settings)),
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
@@ -150,11 +150,17 @@ def _kill(child: Process) -> None:
         child.kill()
 
 
-def _explain(error: str, body: str) -> str:
+def _explain(error: str, body: str, parameters: str) -> str:
     message, _, stack = error.partition("\n    at ")
-    message = message.strip()
-    # With no memory left for an error object, QuickJS throws null.
-    if message in ("InternalError: out of memory", "null", ""):
-        message = f"The script needs more than {limits.SCRIPT_MEMORY // limits.MB} MB of memory. Have it hold less."
-    line = next((int(number) - 1 for number in _FRAME.findall(stack) if number != "1"), None)
+    memory = f"needs more than {limits.SCRIPT_MEMORY // limits.MB} MB of memory"
+    if message == "InternalError: out of memory":
+        message = f"The script {memory}. Have it hold less."
+    elif message == "null":  # what QuickJS throws when there is no room left for an error
+        message = f"The script {memory}, or threw null."
+    elif message == "TypeError: circular reference":
+        message = "A value contains itself (a circular reference), which JSON cannot carry. Return plain data."
+    elif message.startswith("SyntaxError") and stack.startswith("<input>:1:") and "\n" not in stack.strip():
+        message = f"One of the variables ({parameters}) is named with a JavaScript keyword. Rename it."
+    numbers = (int(call or place) for call, place in _FRAME.findall(stack.strip()))
+    line = next((number - 1 for number in numbers if number > 1), None)  # line 1 is ours
     return f"Line {min(line, len(body.splitlines()))} of the script: {message}" if line else message

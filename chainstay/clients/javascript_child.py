@@ -37,17 +37,16 @@ _HARNESS = r"""
       case "object":
         if (value instanceof Map || value instanceof Set || value instanceof Iterator)
           refuse(key, "a Map, Set or iterator", "Convert it with Array.from() or Object.fromEntries()");
+        if (value instanceof Error) refuse(key, "an Error", "Throw it, or return its message");
         if (value instanceof Promise) refuse(key, "a Promise", "Scripts are synchronous");
     }
     return value;
   };
-  const result = script(...parse(input, hasLongNumbers ? exact : undefined));
   try {
-    const text = stringify(result, check) ?? "null";
+    const text = stringify(script(...parse(input, hasLongNumbers ? exact : undefined)), check) ?? "null";
     return text.length > limit ? null : text;
   } catch (error) {
-    if (error?.message === "circular reference") refuse("", "a circular reference", "Return plain data");
-    throw error;
+    throw error instanceof Error || typeof error === "string" ? error : stringify(error);
   }
 })
 """.replace("\n", " ")
@@ -73,6 +72,7 @@ def _answer(quickjs: Any, harness: bytes, request: tuple[Any, ...], memory: int,
         text = context.eval_bytecode(harness)(context.eval(source), arguments, has_long_numbers, limit)
     except (quickjs.JSException, ValueError, MemoryError) as error:
         message, at, stack = str(error).partition("\n    at ")
+        message = message.rstrip().removesuffix("\nundefined")  # the stack of something that is no Error
         return "error", (message[:_ERROR_CHARACTERS] + at + stack[:_ERROR_CHARACTERS]).encode(errors="replace")
     result = b"" if text is None else text.encode(errors="replace")
     return ("ok", result) if 0 < len(result) <= limit else ("large", b"")

@@ -10,7 +10,7 @@ import jsonschema_rs
 
 from chainstay.flow import spellings
 from chainstay.flow.exact_json import parsed_or_text
-from chainstay.flow.schema_repair import Path, pointer, resolve
+from chainstay.flow.schema_repair import Path, members, pointer, resolve
 
 Doubts = list[tuple[Path, str, str]]
 """Text that was left alone for having no single reading: its place, the text, and why."""
@@ -39,8 +39,12 @@ class Compiler:
         if (target := resolve(self._root, node.get("$ref"))) and target[0] not in entered:
             steps.append(self._reference(*target, entered))
         steps += [self._object(node, path), self._array(node, path)]
-        steps += [self._node(part, (*path, "allOf", at), entered) for at, part in enumerate(node.get("allOf", ()))]
-        steps += [self._union(node[key], (*path, key), entered) for key in ("anyOf", "oneOf") if key in node]
+        steps += [
+            self._node(part, (*path, "allOf", at), entered) for at, part in enumerate(members(node, "allOf", list))
+        ]
+        steps += [
+            self._union(members(node, key, list), (*path, key), entered) for key in ("anyOf", "oneOf") if key in node
+        ]
         return _in_turn([step for step in steps if step is not _keep])
 
     def _reference(self, path: Path, node: Any, entered: frozenset[Path]) -> Convert:
@@ -51,10 +55,12 @@ class Compiler:
         return targets[path]
 
     def _object(self, node: dict[str, Any], path: Path) -> Convert:
-        named = {key: self._node(part, (*path, "properties", key)) for key, part in node.get("properties", {}).items()}
+        named = {
+            key: self._node(part, (*path, "properties", key)) for key, part in members(node, "properties", dict).items()
+        }
         other = self._node(node.get("additionalProperties"), (*path, "additionalProperties"))
         patterns = []
-        for pattern, part in node.get("patternProperties", {}).items():
+        for pattern, part in members(node, "patternProperties", dict).items():
             with suppress(re.error):
                 patterns.append((re.compile(pattern), self._node(part, (*path, "patternProperties", pattern))))
         if not named and not patterns and other is _keep:
@@ -82,7 +88,7 @@ class Compiler:
 
     def _array(self, node: dict[str, Any], path: Path) -> Convert:
         first, rest = ("items", "additionalItems") if isinstance(node.get("items"), list) else ("prefixItems", "items")
-        leading = [self._node(part, (*path, first, at)) for at, part in enumerate(node.get(first, ()))]
+        leading = [self._node(part, (*path, first, at)) for at, part in enumerate(members(node, first, list))]
         other = self._node(node.get(rest), (*path, rest))
         if not leading and other is _keep:
             return _keep
@@ -161,8 +167,8 @@ def _place(doubts: Doubts, start: int, key: str | int) -> None:
 
 def _types(node: dict[str, Any]) -> set[str]:
     if "type" in node:
-        return {node["type"]} if isinstance(node["type"], str) else set(node["type"])
-    choices = [node["const"]] if "const" in node else node.get("enum", ())
+        return {node["type"]} if isinstance(node["type"], str) else set(map(str, members(node, "type", list)))
+    choices = [node["const"]] if "const" in node else members(node, "enum", list)
     return {_TYPE_NAMES.get(type(choice), "null") for choice in choices}
 
 

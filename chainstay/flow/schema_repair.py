@@ -2,14 +2,19 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import jsonschema_rs
 
 Path = tuple[str | int, ...]
+Members = TypeVar("Members", list[Any], dict[str, Any])
 
-_OLDER_DRAFTS = ("http://json-schema.org/draft-07/schema#", "http://json-schema.org/draft-04/schema#")
+_DRAFTS = (
+    "https://json-schema.org/draft/2020-12/schema",
+    "http://json-schema.org/draft-07/schema#",
+    "http://json-schema.org/draft-04/schema#",
+)
 _NAMED = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("const", "enum", "default", "examples")
 _REPAIRS = 200
@@ -17,8 +22,8 @@ _REPAIRS = 200
 
 def usable(schema: dict[str, Any]) -> tuple[dict[str, Any], jsonschema_rs.Validator]:
     """The schema as it will be enforced, and its validator."""
-    # Servers often write an older draft without saying so.
-    for candidate in (schema, *({**schema, "$schema": draft} for draft in _OLDER_DRAFTS)):
+    # Servers often name no draft, the wrong one, or one that does not exist.
+    for candidate in (schema, *({**schema, "$schema": draft} for draft in _DRAFTS)):
         try:
             return candidate, _validator(candidate)
         except ValueError:
@@ -34,9 +39,14 @@ def usable(schema: dict[str, Any]) -> tuple[dict[str, Any], jsonschema_rs.Valida
         except ValueError as error:
             if not _drop(repaired, getattr(error, "instance_path", ())):
                 break
-    names = schema.get("required")
-    least = {"required": sorted({name for name in names if isinstance(name, str)})} if isinstance(names, list) else {}
+    least = {"required": sorted({name for name in members(schema, "required", list) if isinstance(name, str)})}
     return least, _validator(least)
+
+
+def members(node: dict[str, Any], keyword: str, kind: type[Members]) -> Members:
+    """The keyword's list or object. What the draft ignores has not been checked, and may be anything."""
+    found = node.get(keyword)
+    return found if isinstance(found, kind) else kind()
 
 
 def pointer(path: Sequence[str | int]) -> str:

@@ -9,7 +9,7 @@ from jsonschema_rs import ValidationError
 
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.schema_conversion import Compiler, Doubts
-from chainstay.flow.schema_repair import Path, pointer, resolve, usable
+from chainstay.flow.schema_repair import Path, members, pointer, resolve, usable
 
 _PROBLEMS_SHOWN = 20
 _NAMES_SHOWN = 30
@@ -100,9 +100,9 @@ class Schema:
         nodes = [node]
         for each in nodes:
             if isinstance(each, dict):
-                names += each.get(keyword, ())
+                names += map(str, [*members(each, keyword, list), *members(each, keyword, dict)])
                 _, target = resolve(self._schema, each.get("$ref")) or ((), None)
-                nodes += [part for part in (target, *each.get("allOf", ())) if not any(part is n for n in nodes)]
+                nodes += [part for part in (target, *members(each, "allOf", list)) if not any(part is n for n in nodes)]
         return names
 
 

@@ -27,6 +27,7 @@ _LONGEST_NUMBER = 1000
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {name[:size]: month for month, name in enumerate(_MONTH_NAMES.split(), 1) for size in (3, 4, None)}
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:T\S+)?")
+_SERIAL = re.compile(r"\d{5}(?:[.,]\d+)?")
 _DATE = re.compile(
     r"(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(\d{1,2}|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(\d{1,4})"
     r"(?:[T, ]+(\d{1,2}):(\d\d)(?::(\d\d)(\.\d+)?)? ?([ap]m)? ?(Z|[+-]\d\d:\d\d)?)?",
@@ -91,6 +92,8 @@ def iso_date(text: str, *, with_time: bool) -> str:
         return text
     if _ISO.fullmatch(text.strip()):
         return text.strip()
+    if _SERIAL.fullmatch(text.strip()):
+        raise UnclearError("looks like a spreadsheet's number for a date. Format the cell as a date")
     match = _DATE.fullmatch(text.strip())
     if not match or not all(part.isdigit() or part.lower() in _MONTHS for part in match.groups()[:3]):
         return text

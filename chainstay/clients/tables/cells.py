@@ -1,6 +1,7 @@
 """Values as the text of a cell."""
 
 import json
+import math
 from typing import Any
 
 as_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
@@ -11,4 +12,9 @@ def as_text(value: Any) -> str:
         return value
     if value is None:
         return ""
-    return str(value) if type(value) is int else as_json(value)
+    # The encoder gives the same text, several times more slowly.
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return str(value)
+    return as_json(value)

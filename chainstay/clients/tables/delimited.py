@@ -18,23 +18,23 @@ SEPARATORS = "\t;,|"  # a tie goes to the one less likely to be part of a cell
 _ONE_COLUMN = "\ud800"  # a separator that decoded text never holds
 _SAMPLE_CHARACTERS = 256 * 1024
 _DECLARED = re.compile(r'(?:sep=([^"\r\n])|"sep=([^"\r\n])")[,;\t ]*[\r\n]', re.IGNORECASE)
-_QUOTED = re.compile(rf'(?<![^{SEPARATORS}\r\n])"(?:[^"]++|"")*+(?:"|\Z)')
+_QUOTED = re.compile(rf'(?<![^{SEPARATORS}\r\n]) ?"(?:[^"]++|"")*+(?:"|\Z)')
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
     csv.field_size_limit(limits.RESULT_BYTES)
     with open_text(path) as file:
         sample = file.read(_SAMPLE_CHARACTERS)
-        if declared := _DECLARED.match(sample):
-            records = islice(_records(path, file, declared[1] or declared[2]), 1, None)
-        else:
-            records = _records(path, file, _separator(path, file, sample))
-        yield from grid.rows(path, grid.filled_lines(records))
+        declared = _DECLARED.match(sample)
+        lines = [line for line in re.split(r"[\r\n]+", _QUOTED.sub("x", sample)) if line.strip()][: grid.SAMPLE_LINES]
+        separator = (declared[1] or declared[2]) if declared else _separator(path, file, lines)
+        header = next((line for line in lines[bool(declared) :] if separator in line), "")
+        spaced = 0 < header.count(separator) == header.count(separator + " ")  # typed as "id, name, city"
+        records = _records(path, file, separator, strict=True, skipinitialspace=spaced)
+        yield from grid.rows(path, grid.filled_lines(islice(records, bool(declared), None)))
 
 
-def _separator(path: Path, file: TextIO, sample: str) -> str:
-    lines = [line for line in re.split(r"[\r\n]+", _QUOTED.sub("x", sample)) if line.strip()][: grid.SAMPLE_LINES]
-
+def _separator(path: Path, file: TextIO, lines: list[str]) -> str:
     def agreement(separator: str) -> int:
         return max(Counter(line.count(separator) for line in lines if separator in line).values(), default=0)
 
@@ -43,15 +43,15 @@ def _separator(path: Path, file: TextIO, sample: str) -> str:
         return _ONE_COLUMN
     if ranked[0] in lines[0]:
         return ranked[0]
-    start = list(islice(grid.filled_lines(_records(path, file, ranked[0], strict=False)), grid.SAMPLE_LINES))
+    start = list(islice(grid.filled_lines(_records(path, file, ranked[0])), grid.SAMPLE_LINES))
     if start and grid.header_position(path, start):
         return ranked[0]
     return next((separator for separator in ranked if separator in lines[0]), _ONE_COLUMN)
 
 
-def _records(path: Path, file: TextIO, separator: str, *, strict: bool = True) -> Iterator[tuple[int, list[Any]]]:
+def _records(path: Path, file: TextIO, separator: str, **dialect: Any) -> Iterator[tuple[int, list[Any]]]:
     file.seek(0)
-    reader = csv.reader(file, delimiter=separator, strict=strict)
+    reader = csv.reader(file, delimiter=separator, **dialect)
     line = 1
     try:
         for cells in reader:

@@ -26,9 +26,16 @@ def read(path: Path, sheet: str | None) -> Iterator[dict[str, Any]]:
             if sheet is not None and sheet not in book.sheet_names:
                 raise invalid(path, f"there is no sheet {sheet!r}. {suggest(sheet, book.sheet_names, 'sheets')}")
             visible = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
-            sheets = map(book.get_sheet_by_name, visible if sheet is None else [sheet])
-            if found := next((each for each in sheets if each.height), None):
-                lines = found.iter_rows(preserve_errors=True)
+            names = visible if sheet is None else [sheet]
+            filled = (each for name in names if (each := book.get_sheet_by_name(name, load_merged_cells=False)).height)
+            if found := next(filled, None):
+                if min(found.height, found.width) == 1 and next(filled, None):
+                    message = (
+                        f"the first sheet, {found.name!r}, may be a cover and not the table. "
+                        f"Name the sheet to read, or remove the others. The sheets are: {', '.join(visible)}."
+                    )
+                    raise invalid(path, message)
+                lines: Iterable[list[Any]] = found.iter_rows(preserve_errors=True)
                 records = ((number, [_value(cell) for cell in cells]) for number, cells in enumerate(lines, 1))
                 yield from grid.rows(path, grid.filled_lines(records))
     except CalamineError as error:

@@ -1,5 +1,6 @@
 """What every format shares: the extension, the text encoding and the form of an error."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,9 @@ from chainstay.flow.errors import ChainstayError
 
 _EXTENSIONS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson")
 _SAMPLE_BYTES = 64 * 1024
+_UTF16 = ((rb"\xff\xfe|\xfe\xff", "utf-16"), (rb"([^\0]\0){2}", "utf-16-le"), (rb"(\0[^\0]){2}", "utf-16-be"))
+# A mark, accents or quotes in UTF-8. Read as Windows-1252 for the sake of one stray byte, they would be garbled.
+_SURELY_UTF8 = re.compile(rb"\xef\xbb\xbf|(?:\xc3|\xe2\x80)[\x80-\xbf]")
 
 
 def check_format(path: Path) -> str:
@@ -37,30 +41,24 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def _encoding(path: Path) -> str:
-    # The first accented letter may be anywhere, and only it tells the encodings apart.
     with path.open("rb") as file:
-        while (sample := file.read(_SAMPLE_BYTES)) and sample.isascii() and b"\0" not in sample:
-            pass
-        wide = (
-            (file.tell() <= _SAMPLE_BYTES
-            and sample.count(0) * 50 > len(sample))
-            or sample[:2] in (b"\xff\xfe", b"\xfe\xff")
-        )
-        if not wide:
-            sample += file.readline(_SAMPLE_BYTES * 256)  # so as not to end inside a character
-    if sample.isascii() and not wide:
-        return "utf-8"
-    if sample.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise invalid(path, "this is a workbook or an archive, not text. Save it as .xlsx or as CSV.")
+        sample = file.read(_SAMPLE_BYTES)
+        if sample.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise invalid(path, "this is a workbook or an archive, not text. Save it as .xlsx or as CSV.")
+        if wide := next((name for start, name in _UTF16 if re.match(start, sample)), None):
+            return wide
+        # The first accented letter may be anywhere, and only it tells the other encodings apart.
+        while sample and sample.isascii():
+            sample = file.read(_SAMPLE_BYTES)
+        sample += file.readline(_SAMPLE_BYTES * 256)  # so as not to end inside a character
+    if not sample or _SURELY_UTF8.search(sample):
+        return "utf-8-sig"
 
     from charset_normalizer import from_bytes
 
-    candidates = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"] if wide else ["utf_8", "cp1252"]
-    matches = from_bytes(
-        sample[:256] if wide else sample, cp_isolation=candidates, threshold=100, preemptive_behaviour=False
-    )
+    matches = from_bytes(sample, cp_isolation=["utf_8", "cp1252"], threshold=100, preemptive_behaviour=False)
     # Valid UTF-8 is UTF-8, however unlike a language the cells look.
     match = next((each for each in matches if each.encoding == "utf_8"), matches.best())
     if match is None:
         raise invalid(path, "this is not text in UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8.")
-    return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
+    return match.encoding

@@ -46,6 +46,8 @@ def rows(path: Path, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
     names = _names(path, header)
     width = len(names)
     unnamed = [(at, name) for at, name in enumerate(names) if _blank(header.cells[at])]
+    if _spans_two_lines(*sample[start:]):
+        raise invalid(path, "the header seems to take two lines. Keep one, which names every column.", header.number)
     unused = [name for at, name in unnamed if all(at not in line.filled() for line in sample[start:])]
     for number, cells, _ in chain(sample[start + 1 :], lines):
         if len(cells) < width:
@@ -68,22 +70,22 @@ def header_position(path: Path, sample: list[Line]) -> int:
     filled = [line.filled() for line in sample]
     extents = [max(cells) + 1 for cells in filled]
     usual = Counter(reversed(extents)).most_common(1)[0][0]
-    for at, line in enumerate(sample[1:10], 1):
-        if len(filled[at]) < 2 or not _are_names(list(filled[at].values())):
-            continue
-        if line.after_gap and max(extents[:at]) < extents[at] >= usual:
+    named = [at for at in range(1, len(sample[:10])) if len(filled[at]) > 1 and _are_names(list(filled[at].values()))]
+    for at in named:
+        if sample[at].after_gap and max(extents[:at]) < extents[at] >= usual:
             return at
+    for at in named[:1]:
         if all(len(cells) == 1 for cells in filled[:at]) and extents[0] < extents[at]:
-            if any(each.after_gap or len(each.cells) > 1 for each in sample[:at]):
+            set_apart = any(line.after_gap for line in sample[1 : at + 1]) or len(sample[0].cells) > 1
+            if set_apart or _under_bare_title(path, sample, at):
                 return at
-            return at if _under_bare_title(path, sample, at) else 0
     return 0
 
 
 def _under_bare_title(path: Path, sample: list[Line], at: int) -> bool:
     """Tells a title that touches the header from the header of one column whose cells hold the separator."""
     header, below = sample[at], sample[at + 1 :]
-    if any(_VALUE.fullmatch(cell.strip()) for line in below for cell in line.filled().values() if len(line.cells) > 1):
+    if any(_VALUE.fullmatch(cell) for line in below for cell in line.filled().values() if len(line.cells) > 1):
         return True
     if any(len(line.cells) == 1 for line in below) or all(cell[0] == " " for cell in [*header.filled().values()][1:]):
         return False
@@ -94,6 +96,19 @@ def _under_bare_title(path: Path, sample: list[Line], at: int) -> bool:
         "Put an empty line under a title, or quotes round each cell of a single column."
     )
     raise invalid(path, message, sample[0].number)
+
+
+def _spans_two_lines(header: Line, second: Line | None = None, *below: Line) -> bool:
+    """Whether the header has gaps that the next line fills with names, above a column of numbers or dates."""
+    if not second or not below:
+        return False
+    names = second.filled()
+    data = [line.filled() for line in below]
+    return (
+        bool(names.keys() - header.filled().keys())
+        and _are_names(list(names.values()))
+        and any(all(_VALUE.fullmatch(cells.get(at, "")) for cells in data) for at in names)
+    )
 
 
 def _are_names(cells: list[str]) -> bool:
