@@ -24,8 +24,7 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 class Compiler:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
-        self._targets: dict[Path, Convert] = {}
-        self.has_dates = False
+        self._targets: dict[tuple[Path, frozenset[Path]], Convert] = {}
         self.convert = self._node(root, (), frozenset({()}))
 
     def _node(self, node: Any, path: Path, entered: frozenset[Path] = frozenset()) -> Convert:
@@ -34,7 +33,6 @@ class Compiler:
             return _keep
         steps = [_typed(_types(node))]
         if node.get("format") in ("date", "date-time"):
-            self.has_dates = True
             steps.append(_reading(partial(spellings.iso_date, with_time=node["format"] == "date-time")))
         if (target := resolve(self._root, node.get("$ref"))) and target[0] not in entered:
             steps.append(self._reference(*target, entered))
@@ -48,11 +46,15 @@ class Compiler:
         return _in_turn([step for step in steps if step is not _keep])
 
     def _reference(self, path: Path, node: Any, entered: frozenset[Path]) -> Convert:
-        targets = self._targets
-        if path not in targets:
-            targets[path] = lambda value, doubts: targets[path](value, doubts)  # for a schema that contains itself
-            targets[path] = self._node(node, path, entered | {path})
-        return targets[path]
+        key = (path, entered)
+
+        # Compiled on first use, since a schema may contain itself or chain hundreds of definitions.
+        def convert(value: Any, doubts: Doubts) -> Any:
+            if key not in self._targets:
+                self._targets[key] = self._node(node, path, entered | {path})
+            return self._targets[key](value, doubts)
+
+        return convert
 
     def _object(self, node: dict[str, Any], path: Path) -> Convert:
         named = {

@@ -109,7 +109,7 @@ def _drop(root: Any, path: Sequence[str | int]) -> bool:
         if within and keyword not in ("not", "if"):
             depth += step
             continue
-        if keyword in _NAMED and keyword != "patternProperties" and depth + 1 < len(path):
+        if keyword in _NAMED and keyword != "patternProperties" and isinstance(inner, dict) and depth + 1 < len(path):
             inner[str(path[depth + 1])] = {}
             return True
         node.pop("anyOf" if keyword == "oneOf" and node["anyOf"] is inner else keyword, None)

@@ -30,9 +30,8 @@ class Schema:
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self._schema, self._validator = usable(schema)
-        compiler = Compiler(self._schema)
-        self._convert = compiler.convert
-        self._has_dates = compiler.has_dates
+        self._convert = Compiler(self._schema).convert
+        self._has_dates = '"format":"date' in _json(self._schema)
         self.required: frozenset[str] = frozenset(self._names(self._schema, "required"))
 
     def convert(self, value: Any) -> Any:

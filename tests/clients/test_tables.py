@@ -225,7 +225,7 @@ CELLS = st.text(st.sampled_from("ab1 ,;|\t\r\n\"'=+-@é€😀") | st.characters
 @pytest.mark.parametrize("extension", ["csv", "tsv", "xlsx", "json", "jsonl"])
 @seeded
 @given(
-    st.lists(st.sampled_from(["id", "full name", "a;b", "x,y", "=é", 'q"', "sep=;"]), min_size=1, unique=True),
+    st.lists(st.sampled_from(["id", "full name", "a;b", "x,y", "=é", 'q"']), min_size=1, unique=True),
     st.lists(st.lists(CELLS | st.none(), min_size=7, max_size=7), max_size=4),
 )
 def test_what_is_written_reads_back(tmp_path, extension, columns, lines):

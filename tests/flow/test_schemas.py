@@ -149,6 +149,11 @@ def test_follows_references_that_recur():
     assert schema.required == {"n", "next"}
 
 
+def test_a_long_chain_of_definitions():
+    definitions = {f"d{at}": record(n=INTEGER, next={"$ref": f"#/$defs/d{(at + 1) % 400}"}) for at in range(400)}
+    assert Schema({"$defs": definitions, "$ref": "#/$defs/d0"}).convert({"next": {"n": "1"}}) == {"next": {"n": 1}}
+
+
 def test_a_tagged_union_converts_by_the_matching_branch():
     schema = {"oneOf": [record(kind={"const": "a"}, v=INTEGER), record(kind={"const": "b"}, v=BOOLEAN)]}
     assert Schema(schema).convert({"kind": "b", "v": "1"})["v"] is True
@@ -166,6 +171,7 @@ def test_a_tagged_union_converts_by_the_matching_branch():
         {"oneOf": [{"type": "str"}, TEXT]},
         {"not": {"pattern": "("}},
         {"anyOf": []},
+        {"properties": [[{"$ref": None}]]},
         {"exclusiveMinimum": True, "minimum": 0},
         {"patternProperties": {"(": {}}},
         "string",
