@@ -121,7 +121,7 @@ class EmbeddedServer:
             arguments = [str(each) for each in (binary, self._folder, self._port, owner.fileno())]
             with open_private(self._folder / keeper.LOG) as log:
                 log.truncate(0)
-                self._keeper = subprocess.Popen(
+                self._keeper = process = subprocess.Popen(
                     [sys.executable, "-I", "-S", keeper.__file__, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -132,7 +132,7 @@ class EmbeddedServer:
                     umask=0o077,
                     start_new_session=True,
                 )
-        threading.Thread(target=self._keeper.wait, name="temporal-reaper", daemon=True).start()
+        threading.Thread(target=process.wait, name="temporal-reaper", daemon=True).start()
 
     def _watch(self, released: threading.Event) -> None:
         """Replaces a keeper that was killed, or that was on its way out when we joined."""
