@@ -193,6 +193,11 @@ async def test_keys_are_checked_before_any_request(send, monkeypatch):
         assert (await send(fake, account=Account())).text == "Hi"
 
 
+async def test_text_that_cannot_be_sent_is_named(send):
+    with FakeClaude([]) as fake:
+        assert (await failure(send(fake, system="cut \ud83d"))).code == "invalid_input"
+
+
 async def test_a_refused_connection_ran_nothing(send):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -61,8 +61,15 @@ class Claude:
             if not assembly.reply.stop_reason:
                 # Not chained: the SDK's message may quote a token.
                 raise attempt.failure(error) from None
+        except UnicodeEncodeError:
+            if assembly.started:  # then it came from `on_text`
+                raise
+            message = "The prompt or a tool's result holds half of a Unicode character, such as a cut emoji. Remove it."
+            raise ChainstayError("invalid_input", message) from None
         except anthropic.AnthropicError as error:
             raise ChainstayError("auth", f"Could not get credentials for Claude: {error} {KEY_ADVICE}") from None
+        if not assembly.started:
+            raise attempt.not_claude()
         if not assembly.reply.stop_reason:
             raise attempt.unfinished(f"The reply from {attempt.host} ended before Claude had finished. Try again.")
         return assembly.whole()

@@ -60,12 +60,15 @@ class Attempt:
         if isinstance(error, anthropic.APIStatusError):
             return self._answered(error)
         if not isinstance(error, anthropic.APIConnectionError):
-            return self.unfinished(f"What {self.host} sent is not a reply from Claude. Check the account's `base_url`.")
+            return self.not_claude()
         cause = self._quote(str(error.__cause__ or "")) or "the connection was lost"
         if isinstance(error.__cause__, _UNSENT):
             message = f"Could not connect to Claude at {self.host}: {cause}. Check the network and the `base_url`."
             return NotRunError("connection", message)
         return self.unfinished(f"The connection broke before Claude's reply was complete: {cause}. {_LATER}")
+
+    def not_claude(self) -> ChainstayError:
+        return self.unfinished(f"What {self.host} sent is not a reply from Claude. Check the account's `base_url`.")
 
     def unfinished(self, message: str) -> ChainstayError:
         """The reply broke off. Anthropic may have carried on without us, so what we saw of it proves nothing."""

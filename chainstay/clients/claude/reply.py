@@ -65,6 +65,10 @@ class Assembly:
         self._open: dict[int, tuple[Json, list[str]]] = {}
         self._garbled = False
 
+    @property
+    def started(self) -> bool:
+        return self.reply.message != {"content": []}
+
     def add(self, event: Json) -> None:
         message = self.reply.message
         match event.get("type"):
