@@ -120,7 +120,11 @@ def data(value):
 async def ask(ctx, params, arguments):
     message = f"Which region for {arguments['id']}?" if "id" in arguments else "Which region?"
     if ctx.protocol_version < "2026":
-        answer = await ctx.session.elicit_form(message, QUESTION, related_request_id=ctx.request_id)
+        try:
+            answer = await ctx.session.elicit_form(message, QUESTION, related_request_id=ctx.request_id)
+        except MCPError:
+            record("cancelled", tool="ask", arguments=arguments)
+            raise
     elif params.request_state != "asked":
         request = types.ElicitRequest(params=types.ElicitRequestFormParams(message=message, requested_schema=QUESTION))
         return types.InputRequiredResult(input_requests={"where": request}, request_state="asked")

@@ -36,7 +36,8 @@ _REPLY_ID = re.compile(
 )
 _EDGE_BYTES = 200
 STDERR_BYTES = 2_000
-LAST_WORDS_SECONDS = 0.5
+# Time for the exit status and the end of both pipes to arrive, once any of them has.
+LAST_WORDS_SECONDS = 0.2
 
 
 class Child:
@@ -67,7 +68,8 @@ class Child:
             try:
                 yield self._messages, self
             finally:
-                self._stdin.abort()
+                if not self._stdin.is_closing():
+                    self._stdin.abort()
         finally:
             guard.stdin.close()
             self._inbox.close()
@@ -86,12 +88,17 @@ class Child:
         return f"{words} The end of its stderr:\n{tail}" if tail else words
 
     async def send(self, item: SessionMessage, /) -> None:
-        if not (self._stdin.is_closing() or self._exited.is_set()):
+        if self._listening:
             self._stdin.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
-            if isinstance(item.message, JSONRPCRequest) and (delivery := current.get()):
-                delivery.may_have_run = True
-        else:
+        if not self._listening:  # A write to a broken pipe does not raise, but closes the transport.
+            await asyncio.sleep(LAST_WORDS_SECONDS)
             raise anyio.BrokenResourceError
+        if isinstance(item.message, JSONRPCRequest) and (delivery := current.get()):
+            delivery.may_have_run = True
+
+    @property
+    def _listening(self) -> bool:
+        return not (self._stdin.is_closing() or self._exited.is_set())
 
     async def aclose(self) -> None:
         """The pipes belong to `open`."""
@@ -144,11 +151,13 @@ class Child:
         asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._inbox.close)
 
     def _on_stderr(self, data: bytes) -> None:
-        self._stderr = (self._stderr + data)[-STDERR_BYTES:]
+        self._stderr += data
+        if len(self._stderr) > STDERR_BYTES:  # Cut between words: half a secret would escape redaction.
+            self._stderr = re.sub(rb"^\S*", b"", self._stderr[-STDERR_BYTES:])
 
     def _on_stdout(self, data: bytes) -> None:
-        if not data:  # Leave time for the exit status and the end of stderr to arrive.
-            asyncio.get_running_loop().call_later(0.05, self._inbox.close)
+        if not data:
+            asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._inbox.close)
         for index, part in enumerate(data.split(b"\n")):
             if index:
                 self._on_line()

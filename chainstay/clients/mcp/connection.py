@@ -10,7 +10,6 @@ from importlib.metadata import version
 from typing import Any
 
 import anyio
-import httpx2
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.inbound import (
     MCP_METHOD_HEADER,
@@ -40,8 +39,10 @@ from chainstay.clients.mcp.failures import (
     StatusError,
     UnreadableError,
     WireError,
+    not_run,
     translate,
 )
+from chainstay.clients.mcp.oauth import Credentials
 from chainstay.clients.mcp.questions import Json, OpenCalls, Resume, in_rounds
 from chainstay.clients.mcp.remote import Remote
 from chainstay.clients.mcp.slots import Slots
@@ -49,6 +50,8 @@ from chainstay.flow.errors import ChainstayError
 
 PROBE_SECONDS = 5.0
 CLOSE_SECONDS = 1.0
+# Statuses that say nothing about which protocol a server speaks.
+_NO_VERDICT = (401, 429, 502, 503, 504)
 _CLIENT = {"name": "chainstay", "version": version("chainstay")}
 _CAPABILITIES: Json = {"elicitation": {"form": {}}}
 _ENVELOPE = {
@@ -66,14 +69,14 @@ for _name in ("mcp", "httpx2", "httpcore2"):
 class Connection:
     """Uses the SDK's transports and dispatcher without its typed client, which drops keys and resends calls."""
 
-    def __init__(self, endpoint: Endpoint, slots: Slots, auth: httpx2.Auth | None) -> None:
+    def __init__(self, endpoint: Endpoint, slots: Slots, credentials: Credentials) -> None:
         self.endpoint = endpoint
         self.usable = True  # From the start, so that callers share one attempt to connect.
         self.connected = False
         self.modern = False
         self.capabilities: Json = {}
         self.tool_changes = 0
-        self._link = Child(endpoint) if endpoint.transport == "stdio" else Remote(endpoint, auth)
+        self._link = Child(endpoint) if endpoint.transport == "stdio" else Remote(endpoint, credentials)
         self._version: str | None = None
         self._calls = OpenCalls()
         self._busy = 0
@@ -84,6 +87,7 @@ class Connection:
         self._scope = anyio.CancelScope()
         self.closed = asyncio.Event()
         self.task = asyncio.create_task(self._own(slots), context=contextvars.Context())
+        self.task.add_done_callback(lambda _: self._finish())
 
     @property
     def stateless(self) -> bool:
@@ -103,7 +107,7 @@ class Connection:
     async def ready(self) -> None:
         await self._settled.wait()
         if not self.connected:
-            raise self._explain(self._failure, may_have_run=False)
+            raise not_run(self._explain(self._failure, may_have_run=False))
 
     def close(self) -> None:
         self.usable = False
@@ -122,7 +126,13 @@ class Connection:
             try:
                 return await self._send(delivery, method, params | carried, headers)
             except Exception as error:
-                raise self._explain(error, may_have_run=delivery.may_have_run) from None
+                failure = self._explain(error, may_have_run=delivery.may_have_run)
+                if isinstance(error, ConnectionClosedError) and self.endpoint.transport == "sse" and self._busy == 1:
+                    # A reply past the limit ends the one stream, and only a lone call is sure to be its cause.
+                    await self.closed.wait()
+                    if (cause := self._explain(self._failure, may_have_run=True)).code == "too_large":
+                        failure = cause
+                raise failure from None
 
         self._busy += 1
         try:
@@ -159,8 +169,8 @@ class Connection:
         token = current.set(delivery)
         try:
             return await self._dispatcher.send_raw_request(method, params, options)
-        except asyncio.CancelledError:
-            delivery.abandon()
+        except BaseException:
+            delivery.abandon()  # The SDK might still send it, after we have said that it did not run.
             raise
         finally:
             current.reset(token)
@@ -190,7 +200,6 @@ class Connection:
                     if isinstance(self._link, Child):  # A process keeps its slot until it is gone.
                         with anyio.move_on_after(10, shield=True):
                             await self._link.ended()
-        self._finish()
 
     def _finish(self) -> None:
         self.usable = False
@@ -229,7 +238,8 @@ class Connection:
                 self.close()
 
     async def _negotiate(self, probe: bool) -> None:
-        if probe and await self._discover(min(PROBE_SECONDS, self.endpoint.timeout / 2)):
+        patience = PROBE_SECONDS if isinstance(self._link, Child) else math.inf  # Over stdio, some just ignore it.
+        if probe and await self._discover(min(patience, self.endpoint.timeout / 2)):
             return
         self.modern, self._version = False, None
         params = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
@@ -248,6 +258,8 @@ class Connection:
         self.capabilities = result.get("capabilities") or {}
         headers = {MCP_PROTOCOL_VERSION_HEADER: self._version}
         await self._dispatcher.notify("notifications/initialized", None, {"headers": headers})
+        if isinstance(self._link, Remote):
+            await self._link.listening()
 
     async def _discover(self, seconds: float) -> bool:
         """Whether the server speaks the stateless protocol. Older ones refuse the question in many ways."""
@@ -282,7 +294,3 @@ class Connection:
         """A garbled reply on the SSE transport names no call, and that call would wait for ever."""
         if isinstance(error, ValidationError) and "result" in str(error.errors()[0]["input"]):
             self.close()
-
-
-# Statuses that say nothing about which protocol a server speaks.
-_NO_VERDICT = (401, 429, 502, 503, 504)

@@ -35,7 +35,8 @@ class Endpoint:
 
     @property
     def has_authorization(self) -> bool:
-        return any(name.lower() == "authorization" for name, _ in self.headers)
+        in_url = "@" in urlsplit(self.url or "").netloc
+        return in_url or any(name.lower() == "authorization" for name, _ in self.headers)
 
     def __repr__(self) -> str:
         """How messages name the server. The rest of a URL often holds a key."""

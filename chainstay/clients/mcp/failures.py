@@ -1,7 +1,9 @@
 """The one place where a failure of the SDK, the network or a server becomes one of ours."""
 
 import re
+import shlex
 import ssl
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +12,7 @@ from http.client import responses
 
 import httpx2
 from mcp.shared._per_request_error import PerRequestError
-from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types import (
     HEADER_MISMATCH,
     INVALID_PARAMS,
@@ -77,6 +79,8 @@ def translate(endpoint: Endpoint, error: BaseException, *, may_have_run: bool) -
             return error
         case StatusError():
             return _from_status(endpoint, error, unanswered)
+        case SessionNotFoundError():
+            return ExpiredError("connection", f"{endpoint} answered HTTP 404 Not Found: it has lost the session.")
         case _ if isinstance(error, OversizeError) or _OVER_LIMIT in str(error):
             return ChainstayError(
                 "too_large",
@@ -107,6 +111,8 @@ def not_run(error: ChainstayError) -> ChainstayError:
     """For a failure in connecting or listing, where no tool is involved."""
     if isinstance(error, NoAnswerError):
         return NotRunError(error.code, error.message, retry_after=error.retry_after, details=error.details)
+    if error.code in ("tool_error", "unknown_tool", "invalid_arguments"):
+        return ChainstayError("connection", error.message, details=error.details)
     return error
 
 
@@ -132,7 +138,7 @@ def _made_by_sdk(error: MCPError) -> bool:
 
 
 def _from_rpc(endpoint: Endpoint, error: ErrorData, status: str = "") -> ChainstayError:
-    message = f"{endpoint} answered with {status}error {error.code}: {error.message[:2000]}"
+    message = f"{endpoint} answered with {status}error {error.code}: {_excerpt(error.message)}"
     details = {"rpc_code": error.code, "data": error.data}
     code: Code = "tool_error"
     if _NO_TOOL.search(error.message):
@@ -145,7 +151,7 @@ def _from_rpc(endpoint: Endpoint, error: ErrorData, status: str = "") -> Chainst
 def _from_status(endpoint: Endpoint, error: StatusError, unanswered: type[TransientError]) -> ChainstayError:
     status = error.status
     label = f"HTTP {status} {responses.get(status, '')}".rstrip()
-    said = " ".join(error.text.split())[:500].rstrip(".")
+    said = _excerpt(error.text).rstrip(".")
     message = f"{endpoint} answered {label}{': ' if said else ''}{said}."
     details = {"status": status}
     wait = retry_after(error.headers.get("retry-after"))
@@ -155,7 +161,7 @@ def _from_status(endpoint: Endpoint, error: StatusError, unanswered: type[Transi
         remedy = "Check the connection's `token` or `headers`."
         challenge = error.headers.get("www-authenticate", "").lower()
         if status == 401 and "bearer" in challenge and not endpoint.has_authorization:
-            remedy = f"Run `chainstay login {endpoint.name}`, or give the connection a `token`."
+            remedy = f"Run `chainstay login {shlex.quote(endpoint.name)}`, or give the connection a `token`."
         return ChainstayError("auth", f"{message} {remedy}", details=details)
     if status == 429:
         return NotRunError("rate_limited", message, retry_after=wait, details=details)
@@ -169,6 +175,11 @@ def _from_status(endpoint: Endpoint, error: StatusError, unanswered: type[Transi
         return _from_rpc(endpoint, error.error, f"{label}, ")
     remedy = "Set `url` to the address that it redirects to." if status < 400 else "Check its `url` and `transport`."
     return ChainstayError("connection", f"{message} {remedy}", details=details)
+
+
+def _excerpt(text: str) -> str:
+    """Cut between words: half a secret would escape redaction."""
+    return textwrap.shorten(text[:4000], 2000)
 
 
 def _network_cause(error: BaseException) -> str:

@@ -66,13 +66,15 @@ class Pool:
     def _create(self, endpoint: Endpoint, owner: str | None) -> "Session":
         # The SDK takes half a second to import, which a flow without MCP steps should not pay.
         from chainstay.clients.mcp.connection import Connection
+        from chainstay.clients.mcp.oauth import Credentials
         from chainstay.clients.mcp.session import Session
 
+        credentials = Credentials(endpoint, self._home, self._on_secret)
         slots = self._slots.setdefault(endpoint, Slots(endpoint.max_sessions))
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
 
         def connect() -> Connection:
-            connection = Connection(endpoint, slots, None)
+            connection = Connection(endpoint, slots, credentials)
             self._connections[connection] = owner
             connection.task.add_done_callback(lambda _: self._connections.pop(connection))
             return connection

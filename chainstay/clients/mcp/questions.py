@@ -11,7 +11,7 @@ from mcp_types import INVALID_REQUEST
 
 from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.flow.errors import ChainstayError, NoAnswerError, QuestionError
+from chainstay.flow.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError
 
 Json = dict[str, Any]
 Resume = tuple[Json, Json]
@@ -31,9 +31,16 @@ async def in_rounds(endpoint: Endpoint, send: Callable[[Json], Awaitable[Json]],
         key, question = next(iter(state["asked"].items()))
         asked = {other: each for other, each in state["asked"].items() if other != key}
         state = state | {"asked": asked, "answers": state["answers"] | {key: _filled(question, answer)}}
+    under_way = False
     while not state["asked"]:
         carried = {"inputResponses": state["answers"] or None, "requestState": state["requestState"]}
-        result = await send({key: value for key, value in carried.items() if value is not None})
+        try:
+            result = await send({key: value for key, value in carried.items() if value is not None})
+        except (NotRunError, LoginNeededError) as error:
+            if under_way:  # This round did not run, but sending the call again would repeat the earlier ones.
+                raise NoAnswerError("connection", f"A call broke off between its rounds. {error}") from None
+            raise
+        under_way = True
         if result.get("resultType") != "input_required":
             return result
         state = {"asked": _asked(endpoint, result), "answers": {}, "requestState": result.get("requestState")}

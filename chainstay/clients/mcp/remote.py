@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager, suppress
 from functools import cache
 from ssl import SSLContext
 from typing import Any
+from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import anyio
 import httpx2
 from mcp.client._message_kind import MESSAGE_KIND_EXTENSION
 from mcp.client._transport import TransportStreams
+from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared._httpx_utils import next_request_within_origin
@@ -19,6 +21,7 @@ from mcp.shared._httpx_utils import next_request_within_origin
 from chainstay.clients.mcp.delivery import Delivery, current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import OversizeError, StatusError, UnreadableError, WireError
+from chainstay.clients.mcp.oauth import Credentials
 from chainstay.flow import limits
 from chainstay.flow.errors import ChainstayError
 
@@ -26,6 +29,7 @@ from chainstay.flow.errors import ChainstayError
 KEEP_ALIVE_SECONDS = 4.0
 # The SDK posts notifications in line, so one that hangs would hold up every call behind it.
 NOTIFY_SECONDS = 5.0
+LISTEN_SECONDS = 0.5
 DRAIN_SECONDS = 0.25
 ERROR_BODY_BYTES = 16_384
 
@@ -33,14 +37,16 @@ ERROR_BODY_BYTES = 16_384
 class Remote(httpx2.AsyncClient):
     """The link to a server at a URL."""
 
-    def __init__(self, endpoint: Endpoint, auth: httpx2.Auth | None) -> None:
+    def __init__(self, endpoint: Endpoint, credentials: Credentials) -> None:
         self._endpoint = endpoint
+        self._credentials = credentials
+        self._looked_for_login = False
+        self._listening = anyio.Event()
         self._legacy = endpoint.transport == "sse"
         self.has_session = self._legacy
         url = _checked_url(endpoint)
         super().__init__(
             headers=[(name.encode(), value.strip().encode()) for name, value in endpoint.headers],
-            auth=auth,
             timeout=httpx2.Timeout(None, connect=endpoint.timeout),
             transport=_Lanes(url),
         )
@@ -58,6 +64,12 @@ class Remote(httpx2.AsyncClient):
             async with self, transport as streams:
                 yield streams
 
+    async def listening(self) -> None:
+        """Give the session's event stream time to open. Until then, a server drops the questions that it asks there."""
+        if self.has_session:
+            with anyio.move_on_after(LISTEN_SECONDS):
+                await self._listening.wait()
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         kind = request.extensions.get(MESSAGE_KIND_EXTENSION)
         delivery = current.get() if kind == "request" or request.method == "GET" else None
@@ -67,13 +79,32 @@ class Remote(httpx2.AsyncClient):
         request.extensions["delivery"] = delivery
         try:
             with delivery.until_abandoned():
-                response = await super().send(request, **options)
+                response = await self._send_signed(request, options)
                 if request.method == "POST" or self._legacy:
                     return await self._checked(response, expects_reply=kind == "request" and not self._legacy)
                 return response
             raise httpx2.ReadError("The call was cancelled")
         except Exception as error:
             raise WireError(error) from None
+        finally:
+            if request.method == "GET":
+                self._listening.set()
+
+    async def _send_signed(self, request: httpx2.Request, options: dict[str, Any]) -> httpx2.Response:
+        try:
+            if not self._looked_for_login:
+                if auth := await self._credentials.find():
+                    self.auth = auth
+                self._looked_for_login = True
+            unsigned = self.auth is None
+            response = await super().send(request, **options)
+            if response.status_code == 401 and unsigned and (auth := await self._credentials.find()):
+                self.auth = auth  # Someone has logged in since we connected.
+                await response.aclose()
+                return await super().send(request, **options)
+            return response
+        except OAuthError as error:
+            raise await self._credentials.explain(error) from None
 
     async def _checked(self, response: httpx2.Response, *, expects_reply: bool) -> httpx2.Response:
         if response.is_redirect and next_request_within_origin(response):
@@ -190,9 +221,9 @@ def _checked_url(endpoint: Endpoint) -> httpx2.URL:
             raise ChainstayError(
                 "connection", f"The header {name!r} of {endpoint} holds a line break or control character. Remove it."
             )
-    with suppress(httpx2.InvalidURL):
+    with suppress(httpx2.InvalidURL, ValueError):
         url = httpx2.URL(endpoint.url or "")
-        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536:
+        if url.scheme in ("http", "https") and urlsplit(endpoint.url).hostname and (url.port or 0) < 65536:
             return url
     raise ChainstayError("connection", f"The `url` of {endpoint} is not a valid http:// or https:// address.")
 
