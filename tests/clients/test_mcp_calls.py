@@ -99,6 +99,15 @@ async def test_300_calls_are_in_flight_at_once_and_connections_are_kept(pool, st
     assert [each["structuredContent"]["id"] for each in await calls] == list(range(300))
 
 
+@pytest.mark.parametrize("kind", ["http", "http-stateless"])
+async def test_plain_json_replies_are_read_up_to_the_limit(pool, start, kind, monkeypatch):
+    session = await pool.session(start(kind, json_replies=True).endpoint())
+    assert len((await session.call_tool("big", {"size": 20 * limits.MB}))["content"][0]["text"]) == 20 * limits.MB
+    monkeypatch.setattr(limits, "RESULT_BYTES", 100_000)
+    with pytest.raises(ChainstayError, match="over the limit"):
+        await session.call_tool("big", {"size": 900_000})
+
+
 async def test_a_stream_left_open_delays_nothing(pool, start):
     server = start("http")
     server.fault(linger=True)

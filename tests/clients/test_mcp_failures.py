@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import asyncio
+import json
 import os
 import sys
 import time
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainstay.clients.mcp import connection
+from chainstay.clients.mcp import child, connection
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import retry_after
 from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
@@ -175,6 +176,14 @@ async def test_awkward_children_connect(pool, start, kind, prelude, monkeypatch,
     session = await pool.session(Endpoint("odd", "stdio", command="sh", args=args, env=(("SEEN", f"{tmp_path}/seen"),)))
     assert session.stateless == kind.endswith("stateless")
     assert (await session.call_tool("get", {"id": 1}))["structuredContent"]["id"] == 1
+
+
+@settings(derandomize=True)
+@given(st.integers(1, 10**9), st.text(max_size=400), st.permutations(["jsonrpc", "id", "result"]))
+def test_an_unusable_reply_is_traced_to_its_own_call(id, text, order):
+    reply = {"jsonrpc": "2.0", "id": id, "result": {"id": 0, "content": [{"text": text * 9, "id": 0}]}}
+    line = bytearray(json.dumps({key: reply[key] for key in order}).encode())
+    assert child._failed_reply(line, ValueError()).message.id == id
 
 
 def test_retry_after_takes_a_date():

@@ -100,7 +100,13 @@ class Ledger(HttpProcess):
         self.directory = Path(tempfile.mkdtemp(prefix="ledger-", dir=directory))
         self.transport = transport
         self.token = token
-        command = [sys.executable, str(Path(__file__).with_name("ledger_server.py")), str(self.directory), transport]
+        command = [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("ledger_server.py")),
+            str(self.directory),
+            transport,
+        ]
         command += ["--handshake"] * handshake + ["--json"] * json_replies + ([f"--token={token}"] if token else [])
         super().__init__(command, "/sse" if transport == "sse" else "/mcp")
         self._faults = []

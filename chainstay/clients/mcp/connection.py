@@ -74,7 +74,6 @@ class Connection:
         self.usable = True  # From the start, so that callers share one attempt to connect.
         self.connected = False
         self.modern = False
-        self.capabilities: Json = {}
         self.tool_changes = 0
         self._link = Child(endpoint) if endpoint.transport == "stdio" else Remote(endpoint, credentials)
         self._version: str | None = None
@@ -255,7 +254,6 @@ class Connection:
             raise ChainstayError(
                 "connection", f"{self.endpoint} speaks MCP version {self._version!r}, which Chainstay does not know."
             )
-        self.capabilities = result.get("capabilities") or {}
         headers = {MCP_PROTOCOL_VERSION_HEADER: self._version}
         await self._dispatcher.notify("notifications/initialized", None, {"headers": headers})
         if isinstance(self._link, Remote):
@@ -275,7 +273,6 @@ class Connection:
                 if isinstance(error, ConnectionClosedError) and isinstance(self._link, Child):
                     raise
             else:
-                self.capabilities = result.get("capabilities") or {}
                 return LATEST_MODERN_VERSION in (result.get("supportedVersions") or ())
         return False
 

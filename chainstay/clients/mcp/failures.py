@@ -16,6 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types import (
     HEADER_MISMATCH,
     INVALID_PARAMS,
+    METHOD_NOT_FOUND,
     PARSE_ERROR,
     UNSUPPORTED_PROTOCOL_VERSION,
     ErrorData,
@@ -167,6 +168,8 @@ def _from_status(endpoint: Endpoint, error: StatusError, unanswered: type[Transi
         return NotRunError("rate_limited", message, retry_after=wait, details=details)
     if status >= 500 or status == 408:
         return unanswered("connection", message, retry_after=wait, details=details)
+    if error.error and error.error.code == METHOD_NOT_FOUND:  # Stateless servers send it with a 404.
+        return _from_rpc(endpoint, error.error, f"{label}, ")
     if (status == 404 and error.in_session) or (status == 400 and (outdated or _NO_SESSION.search(error.text))):
         return ExpiredError("connection", message, details=details)
     if status == 413:

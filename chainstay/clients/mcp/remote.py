@@ -133,6 +133,8 @@ class _Lanes(httpx2.AsyncBaseTransport):
     def __init__(self, url: httpx2.URL) -> None:
         proxies = getproxies()
         proxy = proxies.get(url.scheme) or proxies.get("all")
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
         self._proxy = proxy if proxy and not proxy_bypass(url.host) else None
         self._all: list[httpx2.AsyncHTTPTransport] = []
         self._free: list[httpx2.AsyncHTTPTransport] = []

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
+from mcp_types import METHOD_NOT_FOUND
 from pydantic_core import to_json
 
 from chainstay.clients.mcp.connection import Connection
@@ -116,9 +117,11 @@ class Session:
         changes = connection.tool_changes
         try:
             async with asyncio.timeout(self.endpoint.timeout):
-                found = await self._pages() if "tools" in connection.capabilities else {}
+                found = await self._pages()
         except ChainstayError as error:
-            raise not_run(error) from None
+            if (error.details or {}).get("rpc_code") != METHOD_NOT_FOUND:
+                raise not_run(error) from None
+            found = {}  # It has only resources or prompts.
         except TimeoutError as error:
             raise translate(self.endpoint, error, may_have_run=False) from None
         if found != self._tools:
@@ -138,9 +141,11 @@ class Session:
         params: Json = {}
         for _ in range(limits.TOOL_PAGES):
             page = await self._request("tools/list", params)
-            tools = page.get("tools")
+            tools = page.get("tools") or []
             if not isinstance(tools, list):
-                raise ChainstayError("connection", f"{self.endpoint} sent a tool list without `tools`.")
+                raise ChainstayError(
+                    "connection", f"{self.endpoint} sent a tool list that is no list. Check the server."
+                )
             found |= {tool["name"]: tool for tool in tools if isinstance(tool, dict) and "name" in tool}
             cursor = page.get("nextCursor")
             if not cursor or cursor == params.get("cursor"):
