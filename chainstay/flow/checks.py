@@ -1,0 +1,105 @@
+"""What can be found wrong with a flow whose fields all have the right shape."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from graphlib import CycleError
+from typing import Any, NamedTuple
+
+from chainstay.flow import graph
+from chainstay.flow.connection import Connections
+from chainstay.flow.errors import ChainstayError, suggest
+from chainstay.flow.model import Flow
+from chainstay.flow.templates import template, texts, uses_data
+
+Keys = tuple[Any, ...]
+_EVERYWHERE = ("input", "rows", "steps", "run")
+
+
+class Problem(NamedTuple):
+    """`at` is the keys that lead to the place in the file."""
+
+    at: Keys
+    message: str
+
+
+def check_flow(flow: Flow) -> Iterator[Problem]:
+    ids = [step.id for step in flow.steps]
+    edges = list(_check_edges(flow, ids))
+    yield from edges
+    upstream = None if edges else graph.upstream(flow)
+    for index, step in enumerate(flow.steps):
+        for field, value, names in step.templates():
+            seen = (*_EVERYWHERE, *names, *(["error"] if step.catches else []))
+            before = upstream[step.id] if upstream else ids
+            yield from _check_templates(value, ("steps", index, field), seen, flow, before)
+    yield from _check_templates(flow.output, ("output",), _EVERYWHERE, flow, ids)
+    yield from check_connections(flow, flow)
+
+
+def check_connections(file: Connections, flow: Flow | None = None) -> Iterator[Problem]:
+    ids = [step.id for step in flow.steps] if flow else []
+    for name, connection in file.connections.items():
+        at = ("connections", name)
+        yield from _check_templates(connection.address(), at, (*_EVERYWHERE, "row", "error", "previous"), flow, ids)
+        for index, rule in enumerate(connection.guardrails):
+            yield from _check_templates(rule.when, (*at, "guardrails", index, "when"), ("arguments", "annotations"))
+
+
+def _check_edges(flow: Flow, ids: list[str]) -> Iterator[Problem]:
+    counts = Counter(ids)
+    sound = True
+    for index, step in enumerate(flow.steps):
+        if counts[step.id] > 1 and ids.index(step.id) != index:
+            sound = False
+            yield Problem(("steps", index, "id"), f"the id {step.id!r} is used twice. Give each step its own.")
+        for field in ("needs", "after", "catches"):
+            for name in getattr(step, field) or ():
+                if name not in counts:
+                    sound = False
+                    yield Problem(("steps", index, field), f"there is no step {name!r}. {suggest(name, ids, 'steps')}")
+    try:
+        if sound:
+            graph.in_order(flow)
+    except CycleError as error:
+        cycle = error.args[1]
+        yield Problem(
+            ("steps", ids.index(cycle[0])),
+            f"steps wait for each other in a cycle: {' → '.join(cycle)}. A step without `needs` waits for the one "
+            "above it; use `repeat` for a loop.",
+        )
+
+
+def _check_templates(
+    value: Any, at: Keys, names: Collection[str], flow: Flow | None = None, before: Collection[str] = ()
+) -> Iterator[Problem]:
+    for path, text in texts(value, at):
+        try:
+            reads = template(text).reads if uses_data(text) else frozenset()
+        except ChainstayError as error:
+            yield Problem(path, error.message)
+            continue
+        for name, key in sorted(reads, key=str):
+            if message := _check_read(name, key, names, flow, before):
+                yield Problem(path, message)
+
+
+def _check_read(name: str, key: str | None, names: Collection[str], flow: Flow | None, before: Collection[str]) -> str:
+    if name not in names:
+        needs = {"row": "`for_each`", "previous": "`repeat`", "error": "`catches`"}.get(name)
+        remedy = f"It is seen by the calls of a step with {needs}." if needs else suggest(name, names, "names")
+        return f"there is nothing named {name!r} here. {remedy}"
+    if flow is None or key is None:
+        return ""
+    if name == "input" and flow.inputs is not None and key not in flow.inputs and "input" not in _shadowed(names):
+        return f"there is no input {key!r}. {suggest(key, flow.inputs, 'inputs')}"
+    if name == "steps" and key not in before:
+        ids = [step.id for step in flow.steps]
+        if key in ids:
+            return f"step {key!r} has not ended when this step starts. Move it above this one, or add it to `needs`."
+        return f"there is no step {key!r}. {suggest(key, ids, 'steps')}"
+    return ""
+
+
+def _shadowed(names: Collection[str]) -> list[str]:
+    """Names that a field gives a meaning of its own, as an agent's tool does with `input`."""
+    return list(names)[len(_EVERYWHERE) :]

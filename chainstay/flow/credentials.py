@@ -1,0 +1,89 @@
+"""Recognises the credentials in what an author wrote, by where they stand and what they are called."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from chainstay.flow.sandbox import VARIABLE
+from chainstay.flow.templates import texts, uses_data
+
+Keys = tuple[Any, ...]
+
+_WORDS = (
+    "auth|authorization|bearer|cookie|credentials?|jwt|key|pass|passphrase|passwd|pat|pwd|sig|signature|webhook|"
+    "[a-z]*(?:apikey|password|secret|token)"
+)
+_SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})(?:_|$)")
+_HARMLESS_NAME = re.compile(
+    r"(?:idempotency|sort|project|issue|partition|cache|public|primary|page|next|continuation|sync)_(?:key|token)$"
+    r"|_(?:file|path|dir|type|mode|method|name|user|username|count|limit|endpoint)$"
+)
+# A tool's arguments and a request's body are mostly data, so there only the plainest names count.
+_SECRET_ARGUMENT = re.compile(r"(?:(?:access|auth|authorization|api|bearer|refresh)_?)?token|(?:\w+_)?(?:password|secret|api_?key)")
+_SERVER_FIELDS = {"connections", "accounts", "connection", "servers", "headers", "url"}
+_DATA_FIELDS = {"arguments", "body"}
+_NOT_SENT = {"values", "with", "output", "inputs", "output_schema", "origin"}
+
+_VALUE = r"(?P<secret>(?:\$\{[^}]*\}|[^\s&#\"'{}])+)"
+_SCHEME = re.compile(r"^(?:Bearer|Basic|Token|Bot|ApiKey) +", re.IGNORECASE)
+_USERINFO = re.compile(r"://(?:[^\s/:@]*:)?(?P<secret>[^\s/@]+)@")
+_PAIR = re.compile(rf"(?<![\w-])(?P<name>[\w-]{{1,64}})(?:=|\"? ?: *\"?(?!//))(?:(?:Bearer|Basic|Token) +)?{_VALUE}")
+_RANDOM = re.compile(r"(?=[\w.:=+-]*\d)(?=[\w.:=+-]*[A-Za-z])(?=.*[A-Za-z0-9]{12})[\w.:=+-]{20,}")
+
+
+def is_secret_name(name: str) -> bool:
+    words = _snake(name)
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
+
+
+def find_credentials(data: Any) -> Iterator[tuple[Keys, str]]:
+    """Each credential in part of a file, as written, with the keys that lead to the text that holds it."""
+    flag = ""
+    for keys, text in texts(data):
+        fields = set(keys[2:] if keys[:1] == ("steps",) else keys[:1])
+        if not fields & _NOT_SENT and fields & (_SERVER_FIELDS | _DATA_FIELDS):
+            name = flag if keys[-2:-1] == ("args",) else str(keys[-1])
+            found = _in_text(text, name, keys, strict=bool(fields & _DATA_FIELDS))
+            yield from ((keys, secret) for secret in dict.fromkeys(found) if secret and not uses_data(secret))
+        flag = text if re.fullmatch(r"--[\w-]+", text) else ""
+
+
+def carries_credentials(request: dict[str, Any]) -> bool:
+    """Whether a connection's address, or an HTTP request, holds anything that must stay with one server."""
+    variables = (name for _, text in texts(request) for name, _ in VARIABLE.findall(text))
+    return bool(
+        request.get("token")
+        or request.get("oauth")
+        or any(is_secret_name(name) or "${" in value for name, value in request.get("headers", {}).items())
+        or any(name.startswith("secret:") or is_secret_name(name) for name in variables)
+        or any(find_credentials(request))
+    )
+
+
+def _in_text(text: str, name: str, keys: Keys, *, strict: bool) -> Iterator[str]:
+    named = (lambda name: _SECRET_ARGUMENT.fullmatch(_snake(name))) if strict else is_secret_name
+    if named(name) or (keys[-2:-1] in (("headers",), ("env",)) and _RANDOM.fullmatch(text)):
+        yield _SCHEME.sub("", text)
+    yield from (match["secret"] for match in _USERINFO.finditer(text))
+    yield from (match["secret"] for match in _PAIR.finditer(text) if named(match["name"]))
+    # An ordinary request's path names a document; an MCP server's or a webhook's is often the key itself.
+    step_url = keys[-1] == "url" and not _SERVER_FIELDS.intersection(keys[:-1])
+    if re.match("https?://", text) and not strict and (not step_url or re.search(r"hook|/bot\d", text)):
+        yield from filter(_RANDOM.fullmatch, text.partition("?")[0].split("/")[3:])
+
+
+def server_of(data: Any, keys: Keys) -> str:
+    """The server that the text at these keys was written for."""
+    server = ""
+    for key in keys:
+        if isinstance(data, dict) and isinstance(address := data.get("url") or data.get("base_url"), str):
+            server = urlsplit(re.sub(r"[][]", "", address)).netloc.rpartition("@")[2] or address.partition("/")[0]
+        elif isinstance(data, dict) and isinstance(data.get("command"), str):
+            server = data["command"]
+        data = data[key]
+    return server
+
+
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()

@@ -1,0 +1,48 @@
+"""A flow: what every file format is read into."""
+
+from typing import Any
+
+from pydantic import Field, SerializeAsAny
+from pydantic.json_schema import SkipJsonSchema
+
+from chainstay.flow.connection import Connections
+from chainstay.flow.fields import Spec, Text
+from chainstay.flow.step import Step
+
+
+class Origin(Spec):
+    """Where a flow was read from, for messages and for finding its current connections."""
+
+    path: str
+    lines: dict[str, int] = {}
+
+
+class Flow(Connections):
+    """A chain of steps."""
+
+    name: Text = Field(min_length=1, max_length=200)
+    """Also the Temporal workflow type; by default the file's stem."""
+    description: str = ""
+    """What it does."""
+    inputs: dict[str, dict[str, Any]] | None = None
+    """A JSON Schema per input, required unless it has a default. Without this section any input is taken."""
+    steps: list[SerializeAsAny[Step]] = Field(min_length=1)
+    """The steps, in order."""
+    output: Any = None
+    """By default the output of the last step that ran."""
+    max_total_tokens: int | None = Field(default=None, ge=1)
+    """A run that uses more of Claude's tokens than this is stopped."""
+    origin: SkipJsonSchema[Origin | None] = None
+
+    def input_schema(self) -> dict[str, Any]:
+        if self.inputs is None:
+            return {"type": "object"}
+        required = [name for name, schema in self.inputs.items() if "default" not in schema]
+        return {"type": "object", "properties": self.inputs, "required": required, "additionalProperties": False}
+
+    def place(self, step: str) -> str:
+        """Where a step is, as messages say it."""
+        if self.origin is None:
+            return f"step {step}"
+        line = self.origin.lines.get(step)
+        return f"{self.origin.path.rpartition('/')[2]}{f':{line}' if line else ''}, step {step}"

@@ -1,0 +1,105 @@
+"""A run's record, as `--json` and the `status` query give it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Usage = dict[str, int]
+Status = Literal["running", "waiting", "completed", "failed", "cancelled"]
+StepStatus = Literal["pending", "running", "waiting", "completed", "failed", "skipped", "cancelled"]
+WaitKind = Literal["approval", "outcome_unknown", "question", "login"]
+
+RUN_MEMO = "chainstay"
+STEP_MEMO = "chainstay.step."
+
+
+class Message(BaseModel):
+    """Something kept in history or in the blob store. Fields may be added, with a default, but never changed."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class Failure(Message):
+    code: str
+    message: str
+    step: str = ""
+    details: dict[str, Any] | None = None
+
+
+class Wait(Message):
+    """Something that only a person can settle."""
+
+    id: str
+    kind: WaitKind
+    step: str
+    message: str
+    count: int = 1
+    """How many calls it covers."""
+    calls: list[dict[str, Any]] = []
+    """The first few of them."""
+    answer_schema: dict[str, Any] | None = None
+    deadline: float | None = None
+    """Seconds from the start of the wait until it is denied."""
+    notify: str | None = None
+    strict: bool = False
+    """`--yes` does not settle it."""
+    run: str = ""
+    """The workflow that waits: the run itself, or one of its sub-flows."""
+
+
+class Counts(Message):
+    succeeded: int = 0
+    failed: int = 0
+    skipped: int = 0
+    errors: dict[str, int] = {}
+    """Failed rows by error code."""
+    first_error: str = ""
+
+
+class Preview(Message):
+    """What the check before the first call found."""
+
+    rows: int = 0
+    calls: int = 0
+    withheld: int = 0
+    """The calls that a dry run did not send."""
+    invalid: int = 0
+    problems: list[str] = []
+    left_out: dict[str, int] = {}
+    """Optional arguments left out for empty cells, and how often."""
+    samples: list[dict[str, Any]] = []
+
+
+class StepRecord(Message):
+    status: StepStatus = "pending"
+    name: str = ""
+    position: int = 0
+    attempts: int = 0
+    seconds: float = 0
+    error: Failure | None = None
+    rows: Counts | None = None
+    usage: Usage = {}
+    notes: list[str] = []
+    preview: Preview | None = None
+    progress: dict[str, Any] | None = None
+    """The latest heartbeat of a step under way."""
+
+
+class Record(Message):
+    id: str
+    flow: str
+    status: Status = "running"
+    output: Any = None
+    error: Failure | None = None
+    steps: dict[str, StepRecord] = {}
+    waiting: list[Wait] = []
+    usage: Usage = {}
+    started_at: str = ""
+
+
+def add_counts(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+    return {key: first.get(key, 0) + second.get(key, 0) for key in {**first, **second}}
+
+
+def total_tokens(usage: Usage) -> int:
+    return sum(count for name, count in usage.items() if name.endswith("_tokens"))

@@ -1,0 +1,1 @@
+"""Files into flows: one reader per format."""

@@ -1,0 +1,174 @@
+"""A YAML or JSON file as plain data, with the line of each part."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from chainstay.flow import limits
+from chainstay.flow.checks import Keys, Problem
+from chainstay.flow.errors import ChainstayError
+
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS |= {spelling: value for word, value in _WORDS.items() for spelling in (word.title(), word.upper())}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_QUOTE = 'Put quotes round a value that starts with {{, or that has ${...} inside [ ] or { }: key: "{{ x }}".'
+
+
+@dataclass
+class Document:
+    path: Path
+    data: Any = None
+    lines: dict[Keys, int] = field(default_factory=dict)
+
+    def line(self, at: Keys) -> int:
+        """The line of a place, or of the nearest part around it."""
+        return next((self.lines[at[:end]] for end in range(len(at), 0, -1) if at[:end] in self.lines), 1)
+
+    def refuse(self, problems: list[Problem]) -> ChainstayError:
+        found = sorted({(self.line(at), _label(at), message) for at, message in problems})
+        return ChainstayError("invalid_flow", "\n".join(f"{self.path}:{n}: {at}{text}" for n, at, text in found))
+
+
+def _label(at: Keys) -> str:
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in at)
+    return f"{path.removeprefix('.')}: " if path else ""
+
+
+class _MalformedError(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(f"{line}: {message}")
+
+
+def read_document(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise ChainstayError("invalid_flow", f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > limits.FILE_BYTES:
+        raise ChainstayError("invalid_flow", f"{path}: larger than the limit of {limits.FILE_BYTES:,} bytes.")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ChainstayError("invalid_flow", f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
+    return parse_document(text, path)
+
+
+def parse_document(text: str, path: Path) -> Document:
+    document = Document(path)
+    try:
+        if path.suffix.lower() == ".json":
+            _parse_json(text, document)
+        else:
+            _parse_yaml(text, document)
+    except _MalformedError as error:
+        raise ChainstayError("invalid_flow", f"{path}:{error}") from None
+    return document
+
+
+def _parse_json(text: str, document: Document) -> None:
+    try:
+        data = json.loads(text, parse_constant=str)
+    except json.JSONDecodeError as error:
+        raise _MalformedError(error.lineno, f"not valid JSON: {error.msg} at column {error.colno}.") from None
+    except (RecursionError, ValueError):
+        raise _MalformedError(1, f"nested more than {limits.NESTING} deep, or has too long a number.") from None
+    # YAML's parser adds the lines and applies the limits; JSON's has the last word on the values.
+    with suppress(YAMLError):
+        _Builder(document).build(re.sub(r"[^\n -~]", lambda m: " " if m[0] in "\t\r" else ascii(m[0])[2:-1], text))
+    document.data = data
+
+
+def _parse_yaml(text: str, document: Document) -> None:
+    try:
+        _Builder(document).build(text)
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line
+        source = "".join(text.splitlines()[line : line + 1])
+        remedy = _QUOTE if "{{" in source or "${" in source else "Indent with spaces." if "\t" in source else ""
+        raise _MalformedError(line + 1, f"not valid YAML: {error.problem}. {remedy}".strip()) from None
+    except (YAMLError, AssertionError, ValueError) as error:
+        raise _MalformedError(1, f"not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+class _Builder:
+    """Builds values from the parser's events, so that limits apply before any work and dates and 01234 stay text."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._size = 0
+        self._deepest = 0
+
+    def build(self, text: str) -> None:
+        self._events = iter(YAML(typ="safe", pure=True).parse(text))
+        starts = (event for event in self._events if isinstance(event, events.DocumentStartEvent))
+        for count, start in enumerate(starts):
+            value = self._value(next(self._events), ())
+            if count and value is not None:
+                raise _MalformedError(start.start_mark.line + 1, "a second document starts here. Keep one to a file.")
+            self._document.data = self._document.data if count else value
+
+    def _value(self, event: Any, at: Keys) -> Any:
+        line = event.start_mark.line + 1
+        self._document.lines.setdefault(at, line)
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _MalformedError(line, f"*{event.anchor} refers to no finished anchor. Quote text that starts with *.")
+            value, size, height = self._anchors[event.anchor]
+            self._grow(size, len(at) + height, line)
+            return value
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise _MalformedError(line, "YAML tags are not supported. Quote text that starts with !.")
+        size, deepest, self._deepest = self._size, self._deepest, 0
+        self._grow(1 + len(getattr(event, "value", "")) // 50, len(at), line)
+        if isinstance(event, events.ScalarEvent):
+            value = event.value if event.style or event.tag else _plain(event.value)
+        elif isinstance(event, events.SequenceStartEvent):
+            value = [self._value(item, (*at, index)) for index, item in enumerate(self._children())]
+        else:
+            value = self._mapping(at)
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._size - size, self._deepest - len(at))
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _children(self) -> Any:
+        while not isinstance(event := next(self._events), events.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, at: Keys) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key in self._children():
+            line = key.start_mark.line + 1
+            if not isinstance(key, events.ScalarEvent):
+                raise _MalformedError(line, f"a key must be plain text. {_QUOTE}")
+            if key.value in mapping:
+                raise _MalformedError(line, f"the key {key.value!r} appears twice. Remove one.")
+            self._document.lines[(*at, key.value)] = line
+            mapping[key.value] = self._value(next(self._events), (*at, key.value))
+        merged = mapping.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise _MalformedError(self._document.line((*at, "<<")), "`<<` merges mappings only.")
+            mapping = {**other, **mapping}
+        return mapping
+
+    def _grow(self, size: int, depth: int, line: int) -> None:
+        self._size += size
+        self._deepest = max(self._deepest, depth)
+        if self._size > limits.FILE_VALUES:
+            raise _MalformedError(line, f"more than the limit of {limits.FILE_VALUES:,} values, aliases expanded.")
+        if depth > limits.NESTING:
+            raise _MalformedError(line, f"nested more than the limit of {limits.NESTING} deep.")
+
+
+def _plain(text: str) -> Any:
+    return json.loads(text) if _NUMBER.fullmatch(text) else _WORDS.get(text, text)

@@ -1,0 +1,20 @@
+from typing import Literal
+
+from chainstay.flow.fields import Duration
+from chainstay.nodes.said import Said
+
+
+class Approval(Said):
+    """Waits for a person; a denial fails the step with `denied`. Output: `approved`, `by` and `reason`."""
+
+    activity = "approval"
+    verbatim = ("notify",)
+
+    type: Literal["approval"] = "approval"
+    deadline: Duration | None = None
+    """Waiting this long, or else `timeout`, is a denial."""
+    notify: str | None = None
+    """A flow to start when the wait begins."""
+
+    def flows_used(self) -> list[str]:
+        return [self.notify] if self.notify else []

@@ -1,0 +1,20 @@
+from typing import Any, Literal
+
+from chainstay.nodes.connected import Connected
+
+
+class DiscoverTools(Connected):
+    """Lists the tools that a connection allows. Output: `tools`."""
+
+    activity = "discover_tools"
+    standalone = ("connection", "filter")
+
+    type: Literal["discover_tools"] = "discover_tools"
+    filter: list[str] | str = []
+    """Names or globs; empty means all."""
+
+    def value(self, output: Any) -> Any:
+        return output["tools"]
+
+    def with_value(self, output: Any, value: Any) -> Any:
+        return {"tools": value}

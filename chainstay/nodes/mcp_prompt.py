@@ -1,0 +1,15 @@
+from typing import Any, Literal
+
+from chainstay.nodes.connected import Connected
+
+
+class McpPrompt(Connected):
+    """Gets one of a server's prompts. Output: `result` (its `messages` and `description`) and their `text`."""
+
+    activity = "mcp_prompt"
+
+    type: Literal["mcp_prompt"] = "mcp_prompt"
+    prompt: str
+    """The prompt's name."""
+    arguments: dict[str, Any] = {}
+    """Sent as text; a null is left out."""

@@ -1,0 +1,18 @@
+from typing import Any, Literal
+
+from pydantic import Field
+
+from chainstay.flow.step import CallStep
+
+
+class Script(CallStep):
+    """Runs JavaScript with no I/O, for 10 s unless `timeout` says otherwise. Output: `result`."""
+
+    activity = "script"
+    verbatim = ("javascript",)
+
+    type: Literal["script"] = "script"
+    javascript: str
+    """A function body. It is never a template."""
+    variables: dict[str, Any] = Field(default={}, alias="with")
+    """Its variables. With `for_each`, `row` is one too."""

@@ -1,0 +1,22 @@
+from typing import Any, Literal
+
+from chainstay.flow.step import CallStep
+
+
+class SubFlow(CallStep):
+    """Runs another flow from the same folder, as a child workflow. Output: `result`."""
+
+    activity = "sub_flow"
+    instant = True
+    verbatim = ("flow",)
+
+    type: Literal["flow"] = "flow"
+    flow: str
+    """Its name."""
+    input: dict[str, Any] | str = {}
+    """Its input."""
+    rows: str | None = None
+    """The table that it sees as `rows`."""
+
+    def flows_used(self) -> list[str]:
+        return [self.flow]
