@@ -20,7 +20,9 @@ _HARMLESS_NAME = re.compile(
     r"|_(?:file|path|dir|type|mode|method|name|user|username|count|limit|endpoint)$"
 )
 # A tool's arguments and a request's body are mostly data, so there only the plainest names count.
-_SECRET_ARGUMENT = re.compile(r"(?:(?:access|auth|authorization|api|bearer|refresh)_?)?token|(?:\w+_)?(?:password|secret|api_?key)")
+_SECRET_ARGUMENT = re.compile(
+    r"(?:(?:access|auth|authorization|api|bearer|refresh)_?)?token|(?:\w+_)?(?:password|secret|api_?key)"
+)
 _SERVER_FIELDS = {"connections", "accounts", "connection", "servers", "headers", "url"}
 _DATA_FIELDS = {"arguments", "body"}
 _NOT_SENT = {"values", "with", "output", "inputs", "output_schema", "origin"}

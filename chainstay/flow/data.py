@@ -27,13 +27,6 @@ def loads(text: str | bytes) -> Any:
     return from_json(text, allow_inf_nan=False)
 
 
-def parsed_if_json(text: str) -> Any:
-    try:
-        return loads(text)
-    except ValueError:
-        return text
-
-
 def digest(content: bytes) -> str:
     return sha256(content).hexdigest()[:32]
 
@@ -93,6 +86,8 @@ def follow(value: Any, path: str, field: str) -> Any:
         key = int(part) if is_list(value) and part.removeprefix("-").isdecimal() else part
         found = lookup(value, key)
         if found is MISSING:
-            raise ChainstayError("template", f"`{field}: {path}` does not fit the result: {explain_missing(value, key)}")
+            raise ChainstayError(
+                "template", f"`{field}: {path}` does not fit the result: {explain_missing(value, key)}"
+            )
         value = found
     return value

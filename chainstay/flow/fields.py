@@ -19,7 +19,9 @@ def seconds(value: Any) -> float:
     elif type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(r" *\d+(\.\d+)? *", value)):
         total = float(value)
     if not 0 <= total <= _LONGEST:
-        raise ValueError(f"{value!r} is not a duration; give seconds, or text such as 500ms, 10m or 2d, up to ten years")
+        raise ValueError(
+            f"{value!r} is not a duration; give seconds, or text such as 500ms, 10m or 2d, up to ten years"
+        )
     return total
 
 

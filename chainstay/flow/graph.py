@@ -75,6 +75,7 @@ def reads(flow: Flow, value: Any) -> list[str]:
 def plan(flow: Flow) -> list[Planned]:
     """All that the workflow needs to know. The rest of the definition stays with the activities."""
     unlabelled = needs(flow)
+    expected = {name for step in flow.steps if "outcome_unknown" in step.codes for name in step.catches}
     return [
         Planned(
             id=step.id,
@@ -94,6 +95,7 @@ def plan(flow: Flow) -> list[Planned]:
             catches=step.catches,
             codes=list(step.codes),
             recover=step.recover,
+            fail_unknown=step.continue_on_error or step.id in expected,
         )
         for step in in_order(flow)
     ]

@@ -100,6 +100,8 @@ class Planned(Message):
     catches: list[str] = []
     codes: list[str] = []
     recover: bool = False
+    fail_unknown: bool = False
+    """A write left in doubt fails instead of waiting, because the flow says what happens then."""
 
     def handles(self, step: str, code: str) -> bool:
         # Unless asked to, a fallback neither repeats a write nor goes round a refusal.
@@ -119,6 +121,7 @@ class Outcome(Message):
     """Something inside it failed, which a retry would redo."""
     wrote: bool = False
     attempts: int = 0
+    seconds: float = 0
     usage: Usage = {}
     rows: Counts | None = None
     preview: Preview | None = None
@@ -178,6 +181,8 @@ class Report(Message):
     wake_in: float = 0
     home: str | None = None
     """The worker offers to hold the run's sessions."""
+    declined: bool = False
+    """The batch was not looked at."""
     leaving: bool = False
     """The worker that held them is gone or going."""
 
@@ -224,6 +229,7 @@ class Progress(Message):
 class Pending(Message):
     wait: Wait
     since: float
+    announced: bool = False
     decision: Decision | None = None
 
 
@@ -246,6 +252,9 @@ class State(Message):
     wrote: bool = False
     home: str | None = None
     timeout: float | None = None
+
+    def has_withheld(self) -> bool:
+        return self.run.options.dry_run and any(step.preview and step.preview.withheld for step in self.steps.values())
 
     def scope(self, reads: list[str]) -> dict[str, Value]:
         """The values that templates name. A step that gave no output is null."""
@@ -275,6 +284,14 @@ class Header(Message):
     record: Record
     run: Run | None = None
     output: Value | None = None
+
+
+class ChildWaits(Message):
+    """A sub-flow tells its parent what it waits for."""
+
+    run: str
+    waits: list[Wait]
+    idle: bool
 
 
 class Notice(Message):

@@ -104,7 +104,9 @@ class Rewriter(NodeTransformer):
         pieces = VARIABLE.split(node.data)
         parts: list[nodes.Expr] = [nodes.TemplateData(pieces[0])]
         for name, default, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-            read = nodes.Call(nodes.Name(ENVIRONMENT, "load"), [nodes.Const(name), nodes.Const(default)], [], None, None)
+            read = nodes.Call(
+                nodes.Name(ENVIRONMENT, "load"), [nodes.Const(name), nodes.Const(default)], [], None, None
+            )
             parts += [_filter(read, "_authored"), nodes.TemplateData(after)]
         return parts
 

@@ -162,7 +162,7 @@ def condition(source: str | bool, scope: Scope) -> bool:
     if not isinstance(value, bool):
         raise ChainstayError(
             "template",
-            f"The condition {shorten(source, 120)!r} gave {kind_of(value)} ({shorten(value, 60)!r}), not true or false. "
-            "Put the whole comparison inside one {{ }}.",
+            f"The condition {shorten(source, 120)!r} gave {kind_of(value)} ({shorten(value, 60)!r}), not true or "
+            "false. Put the whole comparison inside one {{ }}.",
         )
     return value

@@ -121,7 +121,9 @@ class _Builder:
         self._document.lines.setdefault(at, line)
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise _MalformedError(line, f"*{event.anchor} refers to no finished anchor. Quote text that starts with *.")
+                raise _MalformedError(
+                    line, f"*{event.anchor} refers to no finished anchor. Quote text that starts with *."
+                )
             value, size, height = self._anchors[event.anchor]
             self._grow(size, len(at) + height, line)
             return value

@@ -103,7 +103,7 @@ def _written(location: Keys, data: Any) -> Keys:
     for key in location:
         if (isinstance(data, dict) and key in data) or (isinstance(data, list) and isinstance(key, int)):
             keys.append(key)
-            data = data[key]  # type: ignore[index]
+            data = data[key]
     return tuple(keys)
 
 

@@ -1,0 +1,3 @@
+from chainstay.cli.main import main
+
+main()

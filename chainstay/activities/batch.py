@@ -1,0 +1,84 @@
+"""The body of every node type's activity: one pass over a unit's calls, kept alive and accounted for."""
+
+import asyncio
+from contextlib import suppress
+
+from temporalio import activity
+
+from chainstay.activities.call import HandBackError
+from chainstay.activities.caller import Caller
+from chainstay.activities.runtime import Runtime
+from chainstay.activities.single import SinglePass
+from chainstay.activities.table import TablePass
+from chainstay.activities.workspace import Workspace
+from chainstay.flow.errors import ChainstayError
+from chainstay.flow.messages import Batch, Outcome, Report
+from chainstay.flow.record import Failure
+
+
+async def run_batch(runtime: Runtime, batch: Batch) -> Report:
+    work = Workspace(runtime, batch, await runtime.recorded(batch.run))
+    away = batch.home not in (None, runtime.sessions.home)
+    if away and not work.pulse.local:
+        return Report(leaving=True, declined=True)
+    quick = not away and (batch.step, batch.part) in work.recorded.quick
+    if work.pulse.local and not (work.step.instant or quick):
+        return Report(declined=True)
+    background = [asyncio.create_task(each) for each in (work.pulse.beat(), work.pulse.keep_flushing())]
+    try:
+        # After Temporal restarts, the attempt that it gave up may still be here with answers to come.
+        async with runtime.unit_locks.setdefault(work.journal.folder, asyncio.Lock()):
+            try:
+                report = await _until_cancelled(work)
+            finally:
+                await work.flush()
+    finally:
+        for task in background:
+            task.cancel()
+    if report.outcome:
+        lost = runtime.sessions.losses(batch.run.root)
+        report.outcome.notes += [
+            *work.notes,
+            *(f"The session on {name} was lost; a new one was opened." for name in lost),
+        ]
+    for wait in report.waits:
+        wait.notify = wait.notify or await work.notify_flow()
+    report.leaving = batch.home is not None and activity.is_worker_shutdown() and not work.pulse.local
+    return report
+
+
+async def _until_cancelled(work: Workspace) -> Report:
+    task = asyncio.create_task(_pass(work))
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        why = activity.cancellation_details()
+        if why and not why.cancel_requested and not why.worker_shutdown and not work.pulse.local:
+            # Temporal gave this attempt up. It sends nothing more, but the answers to come will settle their doubt.
+            work.pulse.stale = True
+        else:
+            work.pulse.cancelled = True
+            task.cancel()
+        with suppress(asyncio.CancelledError):
+            report = await task
+            if why and why.cancel_requested:
+                return report
+        raise
+
+
+async def _pass(work: Workspace) -> Report:
+    try:
+        work.scope = await work.runtime.scope(work.batch.run, work.batch.scope)
+        caller = Caller(work, await work.runtime.preparer(work.step))
+        report = await (TablePass if work.table else SinglePass)(work, caller).run()
+    except HandBackError as back:
+        return back.report
+    except ChainstayError as error:
+        message = work.runtime.secrets.redact(error.message)
+        report = Report(outcome=Outcome(error=Failure(code=error.code, message=message)))
+    else:
+        report.home = report.home or caller.home
+    if report.outcome and (failure := report.outcome.error) and not (work.batch.part or work.batch.in_round):
+        failure.step = work.batch.step
+        failure.message = f"{work.flow.place(work.batch.step)}: {failure.message}"
+    return report

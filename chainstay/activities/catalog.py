@@ -1,0 +1,165 @@
+"""The flows and connections that a worker serves, read again whenever their files change."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from chainstay.clients.secrets import Secrets
+from chainstay.flow.checks import Problem
+from chainstay.flow.connection import Connections
+from chainstay.flow.errors import ChainstayError, suggest
+from chainstay.flow.model import Flow
+from chainstay.flow.templates import uses_data
+from chainstay.formats.document import read_document
+from chainstay.formats.loading import FlowFile, read_flow
+from chainstay.formats.native import read_connections, restore_flow
+from chainstay.nodes import Specs
+from chainstay.settings import Settings
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass
+class Loaded(Generic[T]):
+    stamp: tuple[int, ...] | None = None
+    good: T | None = None
+    """The last version that could be read."""
+    error: ChainstayError | None = None
+
+
+class Catalog:
+    """Its methods read files, so call them in a thread."""
+
+    def __init__(self, settings: Settings, specs: Specs, secrets: Secrets) -> None:
+        self._folder = settings.flows.resolve()
+        self._connections_file = settings.connections.resolve()
+        self._specs = specs
+        self._secrets = secrets
+        self._flows: dict[Path, Loaded[Flow]] = {}
+        self._files: dict[Path, FlowFile] = {}
+        self._connections: Loaded[Connections] = Loaded(good=Connections())
+        self._lock = threading.RLock()
+
+    def connections(self) -> Connections:
+        """A file caught half-saved does not fail the calls under way: its last good version stays in force."""
+        loaded = self._refresh(self._connections, self._connections_file, self._read_connections)
+        if loaded.error and loaded.good == Connections():
+            raise loaded.error
+        return loaded.good or Connections()
+
+    def current(self, flow: Flow) -> Flow:
+        """The flow as its file has it now, or as recorded if the file is gone. Its connections are those in force."""
+        return (flow.origin and self._load(Path(flow.origin.path)).good) or flow
+
+    def scan(self) -> dict[Path, Loaded[Flow]]:
+        """Every flow file in the folder, broken ones included."""
+        names = sorted(os.listdir(self._folder)) if self._folder.is_dir() else []  # noqa: PTH208  (runs at every start)
+        paths = (self._folder / name for name in names if name.lower().endswith(SUFFIXES) and name[0] != ".")
+        return {path: self._load(path) for path in paths if path != self._connections_file}
+
+    def flows(self) -> dict[str, Flow]:
+        return {loaded.good.name: loaded.good for loaded in self.scan().values() if loaded.good and not loaded.error}
+
+    def named(self, name: str) -> Flow:
+        return self.at(self._path_of(name))
+
+    def at(self, path: Path) -> Flow:
+        """The flow in a file, once everything that it names is found to exist."""
+        path = path.resolve()
+        with self._lock:
+            loaded = self._load(path)
+            file = self._files.get(path)
+        if file and file.flow:
+            FlowFile(**{**vars(file), "problems": [*file.problems, *self._unknown_names(file.flow)]}).checked()
+        if loaded.error or not loaded.good:
+            raise loaded.error or ChainstayError("invalid_flow", f"{path}: there is no such file.")
+        return loaded.good
+
+    def with_sub_flows(self, flow: Flow) -> dict[str, Flow]:
+        found = {flow.name: flow}
+        waiting = [flow]
+        while waiting:
+            for name in {name for step in waiting.pop().steps for name in step.flows_used()} - found.keys():
+                found[name] = self.named(name)
+                waiting.append(found[name])
+        return dict(sorted(found.items()))
+
+    def _path_of(self, name: str) -> Path:
+        scanned = self.scan()
+        names = {path: self._name(path, loaded) for path, loaded in scanned.items()}
+        paths = [path for path in scanned if names[path] == name]
+        if len(paths) > 1:
+            files = " and ".join(path.name for path in paths)
+            raise ChainstayError("invalid_flow", f"{files} both define the flow {name!r}. Rename one.")
+        if not paths:
+            known = suggest(name, names.values(), "flows")
+            raise ChainstayError("invalid_flow", f"There is no flow {name!r} in {self._folder}. {known}")
+        return paths[0]
+
+    def _name(self, path: Path, loaded: Loaded[Flow]) -> str:
+        flow = (file.flow if (file := self._files.get(path)) else None) or loaded.good
+        return flow.name if flow else path.stem
+
+    def _unknown_names(self, flow: Flow) -> Iterator[Problem]:
+        if flow.name.startswith("chainstay.") or (flow.name in self._specs and self._specs[flow.name].standalone):
+            yield Problem(("name",), f"the name {flow.name!r} is taken by one of Chainstay's workflows. Set `name`.")
+        for index, step in enumerate(flow.steps):
+            for name in step.connections_used():
+                if isinstance(name, str) and name not in flow.connections and not uses_data(name) and "${" not in name:
+                    known = [*flow.connections, *self.connections().connections]
+                    if name not in known:
+                        yield Problem(("steps", index, "connection"), unknown_connection(name, known))
+            for name in set(step.flows_used()) - {flow.name}:
+                try:
+                    self._path_of(name)
+                except ChainstayError as error:
+                    yield Problem(("steps", index, "flow"), error.message)
+
+    def _load(self, path: Path) -> Loaded[Flow]:
+        return self._refresh(self._flows.setdefault(path, Loaded()), path, self._read_flow)
+
+    def _refresh(self, loaded: Loaded[T], path: Path, read: Callable[[Path], T]) -> Loaded[T]:
+        with self._lock:
+            try:
+                stat = path.stat()
+            except OSError:
+                loaded.stamp, loaded.good, loaded.error = None, None, None
+                self._files.pop(path, None)
+                return loaded
+            stamp = (stat.st_mtime_ns, stat.st_size, stat.st_ino)
+            if stamp != loaded.stamp:
+                try:
+                    loaded.good, loaded.error = read(path), None
+                except ChainstayError as error:
+                    loaded.error = error
+                    if loaded.good not in (None, Connections()):
+                        log.warning("An edited file cannot be read:\n%s", error.message)
+                loaded.stamp = stamp
+            return loaded
+
+    def _read_flow(self, path: Path) -> Flow:
+        self._files.pop(path, None)
+        file = self._files[path] = read_flow(path, self._specs)
+        written = store_flow(file.checked())
+        self._secrets.learn(written)
+        return restore_flow(self._secrets.lift(written, str(path)), self._specs)
+
+    def _read_connections(self, path: Path) -> Connections:
+        file = read_connections(read_document(path))
+        self._secrets.learn(file.model_dump())
+        return file
+
+
+def store_flow(flow: Flow) -> dict[str, Any]:
+    return flow.model_dump(mode="json", exclude_unset=True)
+
+
+def unknown_connection(name: str, known: list[str]) -> str:
+    remedy = suggest(name, known, "connections")
+    return f"There is no connection {name!r}. {remedy} Declare it in the flow or in the connections file."

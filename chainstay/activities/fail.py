@@ -1,0 +1,9 @@
+"""Fails on purpose."""
+
+from chainstay.activities.call import Call, CallContext
+from chainstay.flow.errors import ChainstayError
+from chainstay.nodes.fail import Fail
+
+
+async def prepare(step: Fail, context: CallContext) -> Call:
+    raise ChainstayError("failed", await context.text(step.message))

@@ -1,0 +1,64 @@
+"""What a run says while it goes: log lines and streamed text. It is kept in the blob store, so it costs no history."""
+
+import os
+import time
+from typing import Literal, TypedDict
+
+from chainstay.clients.blobs import Blobs
+from chainstay.clients.secrets import Secrets
+from chainstay.flow.data import dumps, loads
+
+
+class Line(TypedDict):
+    kind: Literal["log", "start", "text"]
+    """A `start` for a stream that has text already is a reset: that text is withdrawn."""
+    step: str
+    stream: str
+    text: str
+
+
+class Feed:
+    def __init__(self, blobs: Blobs, root: str, step: str, secrets: Secrets) -> None:
+        self._blobs = blobs
+        self._root = root
+        self._step = step
+        self._secrets = secrets
+        self._lines: list[Line] = []
+        self._held: dict[str, str] = {}
+
+    def log(self, text: str) -> None:
+        self._lines.append(Line(kind="log", step=self._step, stream="", text=self._secrets.redact(text)))
+
+    def start(self, stream: str) -> None:
+        self._held[stream] = ""
+        self._lines.append(Line(kind="start", step=self._step, stream=stream, text=""))
+
+    def text(self, stream: str, text: str, *, last: bool = False) -> None:
+        # A credential may arrive split over two pieces, so a possible start of one waits for the next piece.
+        text = self._secrets.redact(self._held.pop(stream, "") + text)
+        if not last and (held := self._secrets.unfinished(text)):
+            text, self._held[stream] = text[:-held], text[-held:]
+        if self._lines and self._lines[-1]["kind"] == "text" and self._lines[-1]["stream"] == stream:
+            self._lines[-1]["text"] += text
+        elif text:
+            self._lines.append(Line(kind="text", step=self._step, stream=stream, text=text))
+
+    async def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            await self._blobs.put(f"{self._root}/feed/{time.time_ns()}-{os.urandom(3).hex()}", dumps(lines))
+
+
+class FeedReader:
+    """Gives each line once, from the first, whenever it attaches."""
+
+    def __init__(self, blobs: Blobs, root: str) -> None:
+        self._blobs = blobs
+        self._root = root
+        self._seen: set[str] = set()
+
+    async def read(self) -> list[Line]:
+        keys = [key for key in await self._blobs.keys(f"{self._root}/feed") if key not in self._seen]
+        contents = await self._blobs.get_all(keys)
+        self._seen.update(keys)
+        return [line for content in contents for line in loads(content)]

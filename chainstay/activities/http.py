@@ -1,0 +1,36 @@
+"""Makes an HTTP request."""
+
+from typing import Any
+
+from chainstay.activities.call import Call, CallContext
+from chainstay.activities.links import render_address, render_headers
+from chainstay.clients.http import Http as HttpClient
+from chainstay.flow.data import dumps, loads
+from chainstay.flow.errors import ChainstayError
+from chainstay.flow.templates import Scope, render, render_text
+from chainstay.nodes.http import Http
+
+_READS = ("GET", "HEAD", "OPTIONS")
+_IDEMPOTENT = ("PUT", "DELETE")
+_TIMEOUT = 30.0
+
+
+async def prepare(step: Http, context: CallContext) -> Call:
+    method, url, headers, body = await context.compute(_render, step)
+    client = context.work.runtime.client(HttpClient)
+    return Call(
+        lambda: client.request(method, url, headers, body, accept_errors=step.accept_errors),
+        # Headers are left out of the record, since a token that an earlier step fetched is no known secret.
+        {"connection": "http", "tool": method, "arguments": {"url": url, "body": body}},
+        write=method not in _READS,
+        repeatable=method in _IDEMPOTENT,
+        timeout=_TIMEOUT,
+    )
+
+
+def _render(step: Http, scope: Scope) -> tuple[str, str, dict[str, str], Any]:
+    method = render_text(step.method, scope).upper()
+    if not (method.isascii() and method.isalpha()):
+        raise ChainstayError("invalid_arguments", f"{method!r} is not an HTTP method.")
+    url = render_address({"url": step.url, "headers": step.headers, "body": step.body}, scope)
+    return method, url, render_headers(step.headers, scope), loads(dumps(render(step.body, scope)))

@@ -1,0 +1,79 @@
+"""Turns a connection as written into one that can be dialled, on the worker that makes the call."""
+
+import re
+from typing import Any
+
+from chainstay.activities.call import Link
+from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
+from chainstay.flow.connection import Connection
+from chainstay.flow.credentials import carries_credentials, find_credentials, server_of
+from chainstay.flow.data import as_text, digest, dumps
+from chainstay.flow.errors import ChainstayError
+from chainstay.flow.templates import Scope, render, render_text, render_url
+
+
+def control_key(name: str, connection: Connection) -> str:
+    """The name and the address as written, less its credentials, so that every worker and command agrees on it."""
+    address = connection.model_dump(include={"url", "command", "args"})
+    text = dumps(address).decode()
+    for _, secret in find_credentials({"connection": address}):
+        text = text.replace(secret, "")
+    return f"{name}@{digest(re.sub(r'[$][{]secret:[0-9a-f]+[}]', '', text).encode())[:12]}"
+
+
+def inline_name(connection: Connection) -> str:
+    return server_of(connection.address(), ("url",)).rpartition("/")[2]
+
+
+def resolve(name: str, connection: Connection, scope: Scope) -> Link:
+    if not connection.active:
+        raise ChainstayError("blocked", f"The connection {name!r} has `active: false`, so it takes no calls.")
+    headers = render_headers(connection.headers, scope)
+    if connection.token and (token := render_text(connection.token, scope).strip()):
+        headers |= render_headers({"Authorization": "Bearer {{ token }}"}, {"token": token})
+    oauth = None
+    if connection.oauth:
+        settings = render(connection.oauth.model_dump(), scope)
+        oauth = OAuthSettings(**{**settings, "scopes": tuple(settings["scopes"])})
+    endpoint = Endpoint(
+        name=name,
+        transport=connection.transport or ("stdio" if connection.command else "streamable_http"),
+        url=render_address(connection.address(), scope) if connection.url else None,
+        headers=tuple(headers.items()),
+        oauth=oauth,
+        command=render_text(connection.command, scope) or None,
+        args=tuple(render_text(argument, scope) for argument in connection.args),
+        env=tuple((key, render_text(value, scope)) for key, value in connection.env.items()),
+        cwd=render_text(connection.cwd, scope) or None,
+        timeout=connection.timeout,
+        max_sessions=connection.max_sessions,
+    )
+    return Link(name, connection, endpoint, control_key(name, connection))
+
+
+def render_address(request: dict[str, Any], scope: Scope) -> str:
+    """The request's URL. If it carries a credential, data has no say in where it goes."""
+    written, *templated = re.split(r"\{[{%]", request["url"], maxsplit=1)
+    fixed = not templated or re.match(r"https?://[^/?#]+[/?#]", render_text(written, scope), re.IGNORECASE)
+    if not fixed and carries_credentials(request):
+        raise ChainstayError(
+            "blocked",
+            "This URL carries a credential, so data may not choose its server. Write the scheme, host and port out, "
+            "or as ${NAME}, followed by a `/`, and put templates after that.",
+        )
+    url = render_url(request["url"], scope).strip()
+    if not url.lower().startswith(("http://", "https://")):
+        raise ChainstayError("invalid_arguments", "The URL does not start with http:// or https://.")
+    return url
+
+
+def render_headers(written: dict[str, str], scope: Scope) -> dict[str, str]:
+    headers = {}
+    for name, value in render(written, scope).items():
+        if value is not None:
+            headers[name] = as_text(value).strip(" ")
+            if not headers[name].isprintable():
+                raise ChainstayError(
+                    "invalid_arguments", f"The header {name} would hold a line break or control character."
+                )
+    return headers

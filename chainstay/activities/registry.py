@@ -1,0 +1,42 @@
+"""The activities that a worker registers: one per node type, and the workflow's own."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, get_type_hints
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from chainstay.activities import launches, rounds, upkeep
+from chainstay.activities.batch import run_batch
+from chainstay.activities.runtime import Runtime
+from chainstay.flow import messages
+from chainstay.flow.errors import ChainstayError
+
+Body = Callable[[Runtime, Any], Awaitable[Any]]
+
+_OWN: dict[str, Body] = {
+    messages.BEGIN: launches.begin,
+    messages.EVALUATE: upkeep.evaluate,
+    messages.JUDGE_ROUND: rounds.judge_round,
+    messages.GATHER_ROUNDS: rounds.gather_rounds,
+    messages.LOG_DECISION: upkeep.log_decision,
+    messages.NOTIFY: upkeep.prepare_notification,
+    messages.FINISH: upkeep.finish,
+    messages.RELEASE: upkeep.release,
+}
+
+
+def all_activities(runtime: Runtime) -> list[Callable[..., Any]]:
+    nodes = dict.fromkeys((spec.activity for spec in runtime.specs.values()), run_batch)
+    return [_define(runtime, name, body) for name, body in (_OWN | nodes).items()]
+
+
+def _define(runtime: Runtime, name: str, body: Body) -> Callable[..., Any]:
+    async def run(message: Any) -> Any:
+        try:
+            return await body(runtime, message)
+        except ChainstayError as error:
+            raise ApplicationError(runtime.secrets.redact(error.message), type=error.code, non_retryable=True) from None
+
+    run.__annotations__["message"] = list(get_type_hints(body).values())[1]  # What Temporal decodes the argument as.
+    return activity.defn(name=name)(run)

@@ -1,0 +1,24 @@
+"""Runs JavaScript."""
+
+import asyncio
+from typing import Any
+
+from chainstay.activities.call import Call, CallContext
+from chainstay.clients.javascript import JavaScript
+from chainstay.clients.values import serialise
+from chainstay.flow import limits
+from chainstay.flow.data import dumps, loads
+from chainstay.nodes.script import Script
+
+
+async def prepare(step: Script, context: CallContext) -> Call:
+    row = {"row": context.scope["row"]} if "row" in context.scope and step.for_each is not None else {}
+    variables = row | await context.render(step.variables)
+
+    async def send() -> dict[str, Any]:
+        has_tables = serialise(variables)[1]
+        plain = await asyncio.to_thread(lambda: loads(dumps(variables))) if has_tables else variables
+        engine = context.work.runtime.client(JavaScript)
+        return {"result": await engine.run(step.javascript, plain, seconds=step.timeout or limits.SCRIPT_SECONDS)}
+
+    return Call(send, variables, write=False, audited=False, timed=False)

@@ -1,0 +1,80 @@
+"""A batch of one."""
+
+import asyncio
+import time
+from typing import Any
+
+from chainstay.activities import waits
+from chainstay.activities.caller import Caller, Slot
+from chainstay.activities.journal import SETTLED, Entry, read_entries, unit_folder
+from chainstay.activities.outcomes import inherit
+from chainstay.activities.workspace import Workspace
+from chainstay.flow.messages import Outcome, Report, Value
+from chainstay.flow.record import Failure
+
+SHORT_WAIT = 5.0
+"""A longer back-off is left to one of the workflow's timers."""
+_QUICK = 0.2
+DIFFERS = "A write that had succeeded was not sent again, although its inputs would now differ."
+
+
+class SinglePass:
+    def __init__(self, work: Workspace, caller: Caller) -> None:
+        self._work = work
+        self._caller = caller
+
+    async def run(self) -> Report:
+        work, caller = self._work, self._caller
+        slot = Slot(0, await self._entry())
+        entry = slot.entry
+        for job in work.batch.finished:
+            if entry["state"] == "job":
+                await caller.outcomes.finish(entry, job)
+                work.journal.add(0, entry)
+        name = (work.batch.step, work.batch.part)
+        try:
+            await caller.advance(slot)
+            while entry["state"] == "new" and (delay := entry["due"] - work.now()) <= SHORT_WAIT:
+                await work.idle(delay)
+                await caller.advance(slot)
+        except asyncio.CancelledError:
+            if entry["state"] not in SETTLED:
+                raise
+        finally:
+            quick = entry["state"] == "ok" and not entry.get("write") and entry.get("seconds", 0) < _QUICK
+            slow_here = work.pulse.local and time.monotonic() - work.began > 5 * _QUICK
+            (work.recorded.quick.add if quick and not slow_here else work.recorded.quick.discard)(name)
+        if entry["state"] in SETTLED:
+            return Report(outcome=self._outcome(entry))
+        if entry["state"] in waits.KINDS:
+            found = waits.Waits(work.batch, table=False)
+            found.add(entry)
+            return Report(waits=found.all())
+        return Report(jobs=caller.jobs, wake_in=max(0, entry.get("due", 0) - work.now()))
+
+    async def _entry(self) -> Entry:
+        batch, blobs = self._work.batch, self._work.runtime.blobs
+        keys = await blobs.keys(unit_folder(batch.run, batch.unit))
+        if not keys:
+            return Entry(i=0, state="new")
+        last = keys[-1].rpartition("/rows/")[0]
+        entry = (await read_entries(blobs, [key for key in keys if key.startswith(last)]))[0]
+        return entry if last == self._work.journal.folder else inherit(entry, 0, batch.run.options, replay=batch.replay)
+
+    def _outcome(self, entry: Entry) -> Outcome:
+        error: Any = entry.get("error") if entry["state"] == "failed" else None
+        notes = [DIFFERS] if entry.get("differs") else []
+        if entry["state"] == "skipped" and "error" in entry:
+            notes.append("Its outcome is unknown, and it was skipped on request.")
+        return Outcome(
+            value=Value(**entry.get("value", {})),
+            error=error and Failure(**error),
+            skipped=entry["state"] == "skipped",
+            partial=entry.get("partial", False),
+            wrote=entry.get("write", False),
+            attempts=entry.get("attempts", 0),
+            seconds=entry.get("seconds", 0),
+            usage={} if entry.get("kept") else entry.get("usage", {}),
+            preview=self._caller.preview if entry.get("withheld") else None,
+            notes=notes,
+        )

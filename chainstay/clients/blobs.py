@@ -1,0 +1,120 @@
+"""The blob store: a folder or S3, through one API."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import LocalStore, from_url
+
+from chainstay.clients.cipher import Cipher, LockedError
+from chainstay.flow.data import digest
+from chainstay.settings import Settings
+
+
+class StoreError(OSError):
+    """The store failed. No call is blamed for it: the activity is tried again."""
+
+
+class MissingBlobError(StoreError):
+    pass
+
+
+STORE_ERRORS = (StoreError, LockedError)
+
+
+def run_folder(run_id: str) -> str:
+    """Everything that a run stores is under this prefix."""
+    return f"runs/{digest(run_id.encode())}"
+
+
+class Blobs:
+    def __init__(self, location: str, cipher: Cipher) -> None:
+        self.location = location
+        self.cipher = cipher
+        self._folder = None if "://" in location else Path(location).expanduser().absolute()
+        with self._translated(""):
+            if self._folder:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.store = LocalStore(self._folder, automatic_cleanup=False) if self._folder else from_url(location)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.blobs or str(settings.private_folder("blobs")), Cipher(settings.encryption_key))
+
+    async def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
+        """`durable` waits for the disk, so that the blob outlasts a power cut."""
+        if durable and self._folder:
+            return await asyncio.to_thread(self._put_durably, self._folder, key, content)
+        with self._translated(key):
+            await obstore.put_async(self.store, key, self.cipher.seal(content))
+        return None
+
+    async def create(self, key: str, content: bytes) -> bool:
+        """Puts the blob unless it exists, atomically."""
+        with self._translated(key):
+            try:
+                await obstore.put_async(self.store, key, self.cipher.seal(content), mode="create")
+            except AlreadyExistsError:
+                return False
+        return True
+
+    async def get(self, key: str) -> bytes:
+        with self._translated(key):
+            content = await (await obstore.get_async(self.store, key)).bytes_async()
+        return self.cipher.open(content.to_bytes())
+
+    async def find(self, key: str) -> bytes | None:
+        try:
+            return await self.get(key)
+        except MissingBlobError:
+            return None
+
+    async def get_all(self, keys: list[str]) -> list[bytes]:
+        found: list[bytes] = []
+        for start in range(0, len(keys), 32):
+            found += await asyncio.gather(*map(self.get, keys[start : start + 32]))
+        return found
+
+    async def keys(self, prefix: str) -> list[str]:
+        with self._translated(prefix):
+            return sorted(meta["path"] for meta in await obstore.list(self.store, prefix).collect_async())
+
+    async def delete(self, key: str) -> None:
+        with self._translated(key):
+            await obstore.delete_async(self.store, key)
+
+    def put_blocking(self, key: str, content: bytes) -> None:
+        with self._translated(key):
+            obstore.put(self.store, key, self.cipher.seal(content))
+
+    def get_blocking(self, key: str) -> bytes:
+        with self._translated(key):
+            content = obstore.get(self.store, key).bytes()
+        return self.cipher.open(content.to_bytes())
+
+    def _put_durably(self, folder: Path, key: str, content: bytes) -> None:
+        self.put_blocking(key, content)
+        with self._translated(key):
+            for path in (folder / key, (folder / key).parent):
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    @contextmanager
+    def _translated(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise MissingBlobError(
+                f"{key} is not in the blob store {self.location}. "
+                "Every worker and command needs the same store: set CHAINSTAY_BLOBS."
+            ) from None
+        except (BaseError, OSError) as error:
+            raise StoreError(f"The blob store {self.location} failed: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,83 @@
+"""How Chainstay's data crosses Temporal: typed, encrypted if there is a key, and in the blob store when large."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from temporalio.api.common.v1 import Payload
+from temporalio.contrib.pydantic import PydanticPayloadConverter
+from temporalio.converter import (
+    DataConverter,
+    DefaultFailureConverterWithEncodedAttributes,
+    DefaultPayloadConverter,
+    ExternalStorage,
+    PayloadCodec,
+    StorageDriver,
+    StorageDriverClaim,
+    StorageDriverRetrieveContext,
+    StorageDriverStoreContext,
+)
+
+from chainstay.clients.blobs import Blobs, run_folder
+from chainstay.clients.cipher import Cipher
+from chainstay.flow.data import digest
+
+_ENCODING = b"binary/chainstay-encrypted"
+
+
+class _Codec(PayloadCodec):
+    """Plain payloads pass through, so that the stock CLI can still start and decide runs."""
+
+    def __init__(self, cipher: Cipher) -> None:
+        self._cipher = cipher
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        if not self._cipher:
+            return list(payloads)
+        return [
+            Payload(metadata={"encoding": _ENCODING}, data=self._cipher.seal(p.SerializeToString())) for p in payloads
+        ]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [
+            Payload.FromString(self._cipher.open(p.data)) if p.metadata.get("encoding") == _ENCODING else p
+            for p in payloads
+        ]
+
+
+class _Driver(StorageDriver):
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+
+    def name(self) -> str:
+        return "chainstay"
+
+    async def store(self, context: StorageDriverStoreContext, payloads: Sequence[Payload]) -> list[StorageDriverClaim]:
+        owner = (context.target.id if context.target else None) or ""
+        await self._blobs.put(f"{run_folder(owner)}/payloads/owner", owner.encode())  # Tells `prune` whose they are.
+        claims = []
+        for payload in payloads:
+            content = payload.SerializeToString()
+            key = f"{run_folder(owner)}/payloads/{digest(content)}"
+            await self._blobs.put(key, content)
+            claims.append(StorageDriverClaim(claim_data={"key": key}))
+        return claims
+
+    async def retrieve(
+        self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
+    ) -> list[Payload]:
+        return list(map(Payload.FromString, await self._blobs.get_all([claim.claim_data["key"] for claim in claims])))
+
+
+def data_converter(blobs: Blobs, base: DataConverter | None = None) -> DataConverter:
+    """Adds what Chainstay needs to a converter, keeping what its owner has customised."""
+    base = base or DataConverter.default
+    converter = base.payload_converter_class
+    return dataclasses.replace(
+        base,
+        payload_converter_class=PydanticPayloadConverter if converter is DefaultPayloadConverter else converter,
+        payload_codec=base.payload_codec or _Codec(blobs.cipher),
+        failure_converter_class=(
+            DefaultFailureConverterWithEncodedAttributes if blobs.cipher else base.failure_converter_class
+        ),
+        external_storage=base.external_storage or ExternalStorage([_Driver(blobs)], payload_size_threshold=512 * 1024),
+    )

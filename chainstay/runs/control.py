@@ -1,0 +1,122 @@
+"""Starts runs and finds them again."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncIterator, Iterable
+from datetime import timedelta
+from itertools import islice
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from chainstay.activities.launches import launch_key, prepare_launch, save_launch
+from chainstay.activities.runtime import Runtime
+from chainstay.flow.errors import ChainstayError
+from chainstay.flow.messages import Header, Launch, Options
+from chainstay.flow.model import Flow
+from chainstay.flow.record import RUN_MEMO, Record
+from chainstay.runs.handle import RunHandle, read_record
+from chainstay.worker import ChainstayPlugin
+
+_TASK_TIMEOUT = timedelta(seconds=7)
+"""How long a run waits for a worker that died in the middle of a workflow task."""
+
+
+def new_run_id(flow: str) -> str:
+    name = re.sub(r"[^\w.-]+", "-", flow).strip("-")[:60] or "run"
+    return f"{name}-{''.join(secrets.choice('23456789abcdefghjkmnpqrstuvwxyz') for _ in range(8))}"
+
+
+class Runs:
+    """The runs on a client that has the Chainstay plugin."""
+
+    def __init__(self, client: Client) -> None:
+        plugin = next((each for each in client.config()["plugins"] if isinstance(each, ChainstayPlugin)), None)
+        if plugin is None:
+            raise ValueError("Connect the client with plugins=[ChainstayPlugin()].")
+        self.client = client
+        self.runtime: Runtime = plugin.runtime
+
+    def get(self, run_id: str) -> RunHandle:
+        return RunHandle(self.client, self.runtime, run_id)
+
+    async def start(
+        self,
+        flow: str | Flow,
+        input: Any = None,
+        *,
+        rows: Iterable[Any] | None = None,
+        limit: int | None = None,
+        id: str | None = None,
+        task_queue: str | None = None,
+        options: Options | None = None,
+    ) -> RunHandle:
+        """Starts a flow. An id that has been used gives that run, whatever its state, and starts nothing.
+
+        A name alone is looked up by the workers. With rows or options the flow is read here, and reaches the workers
+        through the blob store.
+        """
+        name = flow if isinstance(flow, str) else flow.name
+        handle = self.get(id or new_run_id(name))
+        if id and await handle.exists():
+            return handle
+        arguments = [input]
+        header = Header(record=Record(id=handle.id, flow=name))
+        if isinstance(flow, Flow) or rows is not None or options:
+            found = flow if isinstance(flow, Flow) else await asyncio.to_thread(self.runtime.catalog.named, flow)
+            rows = rows if rows is None or limit is None else islice(rows, limit)
+            launch = await prepare_launch(self.runtime, found, handle.id, secrets.token_hex(8), input, rows, options)
+            arguments = [None, await save_launch(self.runtime, launch)]
+            header.run = launch.run
+        queue = task_queue or self.runtime.settings.task_queue
+        handle.started = await self._start(header, arguments, queue, WorkflowIDReusePolicy.REJECT_DUPLICATE)
+        return handle
+
+    async def retry(self, run_id: str, **changes: Any) -> RunHandle:
+        """Starts a new execution of an ended run, which redoes only what failed. `changes` are `Options` fields."""
+        handle = self.get(run_id)
+        view = await handle.view()
+        if view.record.status in ("running", "waiting"):
+            raise ChainstayError(
+                "invalid_input", f"{run_id} is still {view.record.status}. Retry it once it has ended."
+            )
+        if view.run is None:
+            raise ChainstayError("invalid_input", f"{run_id} ended before its first step. Start a new run.")
+        if view.run.options.depth:
+            raise ChainstayError("invalid_input", f"{run_id} is a sub-flow. Retry {run_id.partition('/')[0]}.")
+        content = await self.runtime.blobs.get(launch_key(view.run.journal, view.run.generation))
+        launch = Launch.model_validate_json(content)
+        options = view.run.options.model_copy(update={"unknown": "keep", "approved_by": None, **changes})
+        launch.run = view.run.model_copy(update={"generation": view.run.generation + 1, "options": options})
+        arguments = [None, await save_launch(self.runtime, launch)]
+        header = Header(record=Record(id=run_id, flow=view.record.flow), run=launch.run)
+        handle.started = await self._start(header, arguments, view.task_queue, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
+        return handle
+
+    async def recent(self) -> AsyncIterator[Record]:
+        """Newest first, each run once, without its sub-flows."""
+        seen = set()
+        async for found in self.client.list_workflows("ExecutionStatus != 'ContinuedAsNew'"):
+            ours = RUN_MEMO in found.raw_info.memo.fields or found.task_queue == self.runtime.settings.task_queue
+            if ours and found.id not in seen and not (found.parent_id and found.id.startswith(f"{found.parent_id}/")):
+                seen.add(found.id)
+                yield (await read_record(found))[0]
+
+    async def _start(self, header: Header, arguments: list[Any], queue: str, policy: WorkflowIDReusePolicy) -> bool:
+        try:
+            await self.client.start_workflow(
+                header.record.flow,
+                args=arguments,
+                id=header.record.id,
+                task_queue=queue,
+                id_reuse_policy=policy,
+                task_timeout=_TASK_TIMEOUT,
+                memo={RUN_MEMO: header},
+                request_eager_start=True,
+            )
+        except WorkflowAlreadyStartedError:
+            return False
+        return True

@@ -1,0 +1,168 @@
+"""One run. Looking at it needs no worker: the record is in its memo, and the rest in the blob store."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus, WorkflowFailureError
+from temporalio.service import RPCError, RPCStatusCode
+
+from chainstay.activities import pages
+from chainstay.activities.feed import FeedReader, Line
+from chainstay.activities.journal import generation_folder
+from chainstay.activities.runtime import Runtime
+from chainstay.clients.values import Table
+from chainstay.flow import decisions
+from chainstay.flow.decisions import Decision
+from chainstay.flow.errors import ChainstayError, suggest
+from chainstay.flow.messages import Header, Run, Value
+from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, StepRecord, Wait
+from chainstay.flow.step import CallStep
+
+_POLL_SECONDS = 0.1
+_PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNKNOWN)
+
+
+@dataclass
+class View:
+    """A run at one moment. The record has no output; `RunHandle.output` reads that."""
+
+    record: Record
+    run: Run | None
+    """None until a worker has begun it."""
+    output: Value | None
+    task_queue: str
+
+
+async def read_record(found: WorkflowExecution) -> tuple[Record, Header]:
+    header = await found.memo_value(RUN_MEMO, None, type_hint=Header)
+    header = header or Header(record=Record(id=found.id, flow=found.workflow_type))
+    record = header.record
+    record.started_at = record.started_at or found.start_time.isoformat()
+    closed = found.status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+    if closed and found.status and record.status in ("running", "waiting"):  # It had no chance to say so itself.
+        how = found.status.name.lower().replace("_", " ")
+        record.status, record.waiting = "failed" if how in ("failed", "timed out") else "cancelled", []
+        record.error = Failure(code="cancelled", message=f"The run was ended from outside: {how}.")
+    return record, header
+
+
+class RunHandle:
+    def __init__(self, client: Client, runtime: Runtime, run_id: str) -> None:
+        self.id = run_id
+        self.started = False
+        """Whether the call that gave this handle started the run, rather than finding it."""
+        self._client = client
+        self._runtime = runtime
+        self._workflow = client.get_workflow_handle(run_id)
+
+    async def exists(self) -> bool:
+        try:
+            await self._workflow.describe()
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                return False
+            raise
+        return True
+
+    async def view(self) -> View:
+        try:
+            found = await self._workflow.describe()
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            raise ChainstayError(
+                "invalid_input", f"There is no run {self.id!r}. `chainstay runs` lists them."
+            ) from None
+        record, header = await read_record(found)
+        memo = await found.memo()
+        steps = {key.removeprefix(STEP_MEMO): StepRecord(**memo[key]) for key in memo if key.startswith(STEP_MEMO)}
+        record.steps = dict(sorted(steps.items(), key=lambda item: item[1].position))
+        for pending in found.raw_description.pending_activities:
+            for progress in await self._client.data_converter.decode(pending.heartbeat_details.payloads):
+                if isinstance(progress, dict) and progress.get("step") in steps:
+                    steps[progress.pop("step")].progress = progress
+        for wait in record.waiting:
+            if wait.run == self.id and wait.step in steps:
+                steps[wait.step].status = "waiting"
+        for step in steps.values():
+            if step.status == "running" and record.status not in ("running", "waiting"):
+                step.status = "cancelled"
+        return View(record, header.run, header.output, found.task_queue)
+
+    async def follow(self) -> AsyncGenerator[tuple[View, list[Line]], None]:
+        """The run as it goes, with what it has said since the last time, from its start until it ends."""
+        ended = asyncio.create_task(self._ended())
+        reader: FeedReader | None = None
+        try:
+            while True:
+                try:
+                    view = await self.view()
+                except RPCError as error:
+                    if error.status not in _PASSING:
+                        raise
+                    await asyncio.sleep(_POLL_SECONDS)  # Temporal is restarting.
+                    continue
+                if view.run and not reader:
+                    reader = FeedReader(self._runtime.blobs, view.run.root)
+                yield view, await reader.read() if reader else []
+                if view.record.status not in ("running", "waiting"):
+                    return
+                await (asyncio.sleep(_POLL_SECONDS) if ended.done() else asyncio.wait([ended], timeout=_POLL_SECONDS))
+        finally:
+            ended.cancel()
+
+    async def wait(self, *, for_people: bool = False) -> View:
+        """Returns when the run has ended, or, unless `for_people`, when it only waits for a person."""
+        if for_people:
+            await self._ended()
+        async with aclosing(self.follow()) as views:
+            async for view, _ in views:
+                if view.record.status == "waiting" and not for_people:
+                    break
+        return view
+
+    async def result(self) -> Any:
+        """The flow's output, once it has ended. A failed or cancelled run raises its error."""
+        view = await self.wait(for_people=True)
+        if error := view.record.error:
+            raise ChainstayError(error.code, error.message, details=error.details)  # type: ignore[arg-type]
+        return await self.output(view)
+
+    async def output(self, view: View) -> Any:
+        """The whole output, however large. A table in it reads like a list, a page at a time."""
+        if view.run is None or view.output is None:
+            return None
+        return await self._runtime.values(view.run).unpack(view.output)
+
+    async def rows_so_far(self, view: View, step: str | None = None) -> Table | None:
+        """The rows of a step in any state; by default, of the last step that has reached a table."""
+        if view.run is None:
+            return None
+        run, steps = view.run, (await self._runtime.recorded(view.run)).steps
+        if step is not None and step not in steps:
+            raise ChainstayError("invalid_input", f"There is no step {step!r}. {suggest(step, steps, 'steps')}")
+        for name in [step] if step else reversed(list(view.record.steps or steps)):
+            spec = steps[name]
+            for generation in (
+                reversed(range(run.generation + 1)) if isinstance(spec, CallStep) and spec.for_each else ()
+            ):
+                folder = generation_folder(run, name, generation)
+                if (source := await pages.read_source(self._runtime.blobs, folder)) is not None:
+                    return await pages.rows_so_far(self._runtime.values(run), cast(CallStep, spec), folder, source)
+        return None
+
+    async def decide(self, decision: Decision) -> Wait:
+        """Settles one wait. It needs no worker: the run acts on it when one is up."""
+        wait, checked = decisions.match(decision, (await self.view()).record.waiting)
+        await self._workflow.signal("decide", checked)
+        return wait
+
+    async def cancel(self) -> None:
+        await self._workflow.cancel()
+
+    async def _ended(self) -> None:
+        with suppress(WorkflowFailureError, RPCError):
+            await self._workflow.result()

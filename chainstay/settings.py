@@ -1,0 +1,41 @@
+"""Chainstay's own settings. Each is read from the variable CHAINSTAY_ and its name in capitals."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    home: Path = Field(default_factory=lambda: Path.home() / ".chainstay")
+    """Holds all local state."""
+    flows: Path = Path("flows")
+    """The folder of flow files."""
+    connections: Path = Path("connections.yaml")
+    """The connections file."""
+    data: Path = Path()
+    """Where `read_table` and `write_table` work."""
+    task_queue: str = "chainstay"
+    """The deployed workers' task queue."""
+    blobs: str | None = None
+    """A folder or `s3://BUCKET/PREFIX` that every worker shares; by default a folder in the home."""
+    encryption_key: str | None = Field(default=None, repr=False)
+    """Keys separated by commas. The first encrypts, and any decrypts."""
+    model: str | None = None
+    """The Claude model for agent nodes that name another vendor's."""
+
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """The environment's settings, overridden by those given that are not None."""
+        found = {name: value for name in cls.model_fields if (value := os.environ.get(f"CHAINSTAY_{name.upper()}"))}
+        return cls.model_validate(found | {name: value for name, value in given.items() if value is not None})
+
+    def private_folder(self, name: str) -> Path:
+        """A folder in the home that only its owner can enter."""
+        home = self.home.expanduser().absolute()
+        for folder in (home, home / name):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return home / name

@@ -1,0 +1,57 @@
+import os
+
+import pytest
+
+from tests.support.project import Project
+from tests.support.servers import Ledger
+from tests.support.temporal import Temporal
+
+
+def pytest_configure():
+    """No test may reach the real Claude API, a real Temporal or the user's own state."""
+    for name in list(os.environ):
+        if name.startswith(("ANTHROPIC_", "TEMPORAL_", "CHAINSTAY_")) and not name.startswith(_KEPT):
+            del os.environ[name]
+    os.environ |= {"ANTHROPIC_API_KEY": "made-up-key", "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}
+
+
+_KEPT = ("CHAINSTAY_CACHE", "CHAINSTAY_TEST_")
+
+
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory):
+    with Temporal(tmp_path_factory.mktemp("temporal")) as server:
+        yield server
+
+
+@pytest.fixture
+async def idle_project(tmp_path, temporal):
+    """A project with a client and no worker."""
+    project = Project(tmp_path, temporal.address)
+    await project.connect()
+    yield project
+    project.close()
+
+
+@pytest.fixture
+async def project(idle_project):
+    async with idle_project.worker():
+        yield idle_project
+
+
+@pytest.fixture(scope="session")
+def _shared_ledger(tmp_path_factory):
+    with Ledger(tmp_path_factory.mktemp("ledger")) as server:
+        yield server
+
+
+@pytest.fixture
+def ledger(_shared_ledger):
+    """A stateless HTTP server with an empty ledger. Tests share its process, which takes a second to start."""
+    server = _shared_ledger
+    if server.process.poll() is not None:
+        server.start()
+    server.clear_faults()
+    (server.directory / "ledger.jsonl").write_text("")
+    yield server
+    server.clear_faults()
