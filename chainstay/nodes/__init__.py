@@ -1,12 +1,14 @@
 """One pure spec per node type. The JSON Schema and the node reference are generated from them."""
 
 from chainstay.flow.step import Step
+from chainstay.nodes.agent import Agent
 from chainstay.nodes.approval import Approval
 from chainstay.nodes.discover_tools import DiscoverTools
 from chainstay.nodes.fail import Fail
 from chainstay.nodes.http import Http
 from chainstay.nodes.log import Log
 from chainstay.nodes.mcp_call import McpCall
+from chainstay.nodes.mcp_message import McpMessage
 from chainstay.nodes.mcp_prompt import McpPrompt
 from chainstay.nodes.mcp_resource import McpResource
 from chainstay.nodes.read_table import ReadTable
@@ -28,6 +30,8 @@ NODES = by_type(
     DiscoverTools,
     McpResource,
     McpPrompt,
+    McpMessage,
+    Agent,
     SetValues,
     Script,
     Http,

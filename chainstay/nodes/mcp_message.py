@@ -1,0 +1,85 @@
+import json
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from chainstay.flow.fields import Names, Spec, Text
+from chainstay.flow.templates import uses_data
+from chainstay.nodes.prompted import Prompted
+
+NO_SERVERS = "no MCP server is given. Add `servers` or `connections`; to prompt Claude with no tools, use `agent`"
+
+
+class ToolConfiguration(Spec):
+    """Which of a server's tools Claude may use."""
+
+    enabled: bool = True
+    """`false` offers none."""
+    allowed_tools: Names = []
+    """Tool names; empty means all."""
+
+
+class Server(Spec):
+    """A remote MCP server, as Anthropic's connector describes one."""
+
+    type: Literal["url"] = "url"
+    url: str
+    """Its address."""
+    name: Text
+    """A name that no other server of the step has."""
+    authorization_token: Text | None = None
+    """A bearer token."""
+    tool_configuration: ToolConfiguration = ToolConfiguration()
+    """By default every tool."""
+
+
+def parse_servers(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:  # The text is not quoted, since it may hold a token.
+        raise ValueError(
+            f"the MCP servers are not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
+            'Write an array such as [{"url": "https://...", "name": "..."}]'
+        ) from None
+
+
+class McpMessage(Prompted):
+    """Sends Claude one prompt, with MCP servers to use, for 120 s a request unless `timeout` says otherwise.
+
+    Output: `text`, `events`, `raw`, `tool_calls`, `usage`, `model` and `stop_reason`.
+    """
+
+    activity = "mcp_message_stream"
+    standalone = (
+        *("prompt", "system", "connections", "model", "max_tokens", "max_steps"),
+        *("stream", "include_raw", "account"),
+    )
+
+    type: Literal["mcp_message"] = "mcp_message"
+    servers: list[Server] | str = []
+    """In place of `connections`: a list of `{url, name, authorization_token, tool_configuration}`, or its JSON."""
+    via: Literal["connector", "worker"] | None = None
+    """Who calls the servers. By default Anthropic's connector for `servers` that are all https; else the worker."""
+
+    @field_validator("servers", mode="before")
+    @classmethod
+    def _read_json(cls, written: Any) -> Any:
+        """JSON text becomes the list at once, so that its tokens are found and kept out of history."""
+        if not isinstance(written, str) or written.startswith("${"):
+            return written
+        try:
+            return parse_servers(written) if written.strip() else []
+        except ValueError:
+            if uses_data(written):
+                return written
+            raise
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if not (self.servers or self.connections):
+            raise ValueError(NO_SERVERS)
+        if self.servers and self.connections:
+            raise ValueError("give either `servers` or `connections`, not both")
+        if isinstance(self.servers, str) and uses_data(self.servers) and "${" in self.servers:
+            raise ValueError("`servers` that data fills in cannot carry a ${VARIABLE}. Write them as a list")
+        return self

@@ -1,0 +1,71 @@
+"""What the steps that prompt Claude share."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from chainstay.flow.connection import Connection
+from chainstay.flow.fields import Names, Spec, Text
+from chainstay.flow.step import CallStep, Step
+
+TURN = "turn"
+"""The part that is one request to Claude. A tool call is `mcp:N` for the Nth connection, or `tool:ID`."""
+GIVEN = "agent"
+"""The name under which a part's templates find what the conversation gives it."""
+EMPTY_PROMPT = "the prompt is empty. Write what Claude should do in `prompt`"
+
+
+def _not_empty(prompt: Any) -> Any:
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ValueError(EMPTY_PROMPT)
+    return prompt
+
+
+class Narrowed(Spec):
+    """A connection, of which this step may use only some tools."""
+
+    connection: str | Connection
+    """A connection's name, a template that gives one, or a connection written here."""
+    tools: Names = []
+    """Names or globs, within the connection's own allow-list; empty means all."""
+
+
+class Prompted(CallStep):
+    spends_tokens = True
+
+    prompt: Annotated[Text | list[dict[str, Any]], AfterValidator(_not_empty)]
+    """Text, a list of content blocks, or a list of chat messages, each with `role` and `content`."""
+    system: Text | None = None
+    """The system prompt."""
+    connections: list[str | Connection | Narrowed] | str = []
+    """The MCP servers whose tools Claude may use: names, connections written here, or `{connection, tools}`."""
+    model: Text | None = None
+    """An id, or a label such as Claude Opus 4.5; by default claude-sonnet-5-6."""
+    max_tokens: Annotated[int, Field(ge=1)] | str = 4096
+    """The most tokens in one reply."""
+    max_steps: Annotated[int, Field(ge=1)] | str = 10
+    """The most requests to Claude. Reaching it without an answer fails the step."""
+    stream: bool | str = True
+    """Show the text as it arrives, and keep its pieces in `events`."""
+    include_raw: bool | str = False
+    """Keep the API's last message in `raw`."""
+    account: Text | None = None
+    """The name of one of `accounts`; by default the Anthropic SDK's environment variables."""
+    api_key: Text | None = None
+    """A key for this step, in place of the account's."""
+
+    def value(self, output: Any) -> Any:
+        return output["text"]
+
+    def with_value(self, output: Any, value: Any) -> Any:
+        return {**output, "text": value}
+
+    def uses(self) -> list[Narrowed]:
+        listed = [self.connections] if isinstance(self.connections, str) else self.connections
+        return [each if isinstance(each, Narrowed) else Narrowed(connection=each) for each in listed]
+
+    def connections_used(self) -> list[str | Connection]:
+        return [each.connection for each in self.uses()]
+
+    def part(self, name: str) -> Step:
+        raise KeyError(name)
