@@ -1,6 +1,8 @@
 """What the commands share: options, output, and finding Temporal. Nothing heavy is imported until it is needed."""
 
 import os
+import re
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import wraps
@@ -12,7 +14,7 @@ import click
 from chainstay.flow.errors import ChainstayError
 
 if TYPE_CHECKING:
-    from chainstay.activities.runtime import NodeType
+    from chainstay.activities.runtime import NodeType, Runtime
     from chainstay.runs.control import Runs
     from chainstay.settings import Settings
 
@@ -31,8 +33,29 @@ connections_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+_CONTROL = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
+
+
+def printable(text: str) -> str:
+    """Text with its control codes spelt out, so that a server cannot drive the terminal or reorder a prompt."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
+
+
 def say(text: str) -> None:
-    click.echo(text, err=True)
+    click.echo(printable(text), err=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def at_terminal() -> bool:
+    """Whether there is a person to ask."""
+    return os.isatty(0) and sys.stderr.isatty()
+
+
+def exit_status(code: str) -> int:
+    return 2 if code in ("invalid_flow", "invalid_input") else 1
 
 
 def asynchronous(command: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[P, None]:
@@ -54,12 +77,22 @@ def load_settings(**given: Any) -> "Settings":
 
 
 @asynccontextmanager
-async def connected(settings: "Settings", nodes: "Sequence[NodeType]" = (), **options: Any) -> AsyncIterator["Runs"]:
-    """The Temporal that its own settings name, or else the embedded one. `options` go to the client."""
+async def connected(
+    settings: "Settings",
+    nodes: "Sequence[NodeType]" = (),
+    *,
+    say: Callable[[str], None] = say,
+    meanwhile: "Callable[[Runtime], object] | None" = None,
+    **options: Any,
+) -> AsyncIterator["Runs"]:
+    """The Temporal that its own settings name, or else the embedded one. `options` go to the client.
+
+    `meanwhile` is called before connecting, while the embedded server starts.
+    """
     from chainstay.clients.temporal.embedded import EmbeddedServer
 
     with ExitStack() as stack:
-        server = None if _is_configured() else stack.enter_context(EmbeddedServer(settings.private_folder(""), say))
+        server = None if is_configured() else stack.enter_context(EmbeddedServer(settings.private_folder(""), say))
         # These take as long as the server does to start.
         from temporalio.service import RPCError
 
@@ -67,6 +100,8 @@ async def connected(settings: "Settings", nodes: "Sequence[NodeType]" = (), **op
         from chainstay.worker import ChainstayPlugin, connect
 
         plugin = ChainstayPlugin(settings, nodes=nodes)
+        if meanwhile:
+            meanwhile(plugin.runtime)
         try:
             client = await connect(plugin, server.wait().address if server else None, **options)
         except RuntimeError as error:
@@ -80,9 +115,31 @@ async def connected(settings: "Settings", nodes: "Sequence[NodeType]" = (), **op
             raise ChainstayError("connection", f"Temporal refused or did not answer: {error.message}") from None
 
 
-def _is_configured() -> bool:
+def is_configured() -> bool:
     if os.environ.get("TEMPORAL_ADDRESS"):
         return True
+    # Importing the SDK to ask would hold up the embedded server, so first see whether it has a file to read.
+    folders = (os.environ.get("XDG_CONFIG_HOME"), Path.home() / ".config", Path.home() / "Library/Application Support")
+    files = (Path(folder, "temporalio/temporal.toml") for folder in folders if folder)
+    if not (os.environ.keys() & {"TEMPORAL_CONFIG_FILE", "TEMPORAL_PROFILE"} or any(map(os.path.exists, files))):
+        return False
     from temporalio.envconfig import ClientConfig
 
     return "target_host" in ClientConfig.load_client_connect_config()
+
+
+@asynccontextmanager
+async def connected_quietly(
+    settings: "Settings | None" = None, meanwhile: "Callable[[Runtime], object] | None" = None
+) -> AsyncIterator["Runs"]:
+    """As `connected`, for a command that a person reads and that keeps no log."""
+
+    def prepare(runtime: "Runtime") -> None:
+        from chainstay.cli.hosting import quieten
+
+        quieten()
+        if meanwhile:
+            meanwhile(runtime)
+
+    async with connected(settings or load_settings(), meanwhile=prepare) as runs:
+        yield runs

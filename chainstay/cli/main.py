@@ -5,6 +5,7 @@ from importlib import import_module
 
 import click
 
+from chainstay.cli.common import exit_status, say
 from chainstay.flow.errors import ChainstayError
 
 # Command: the module in this package that defines it, as a function of the same name.
@@ -55,16 +56,12 @@ def chainstay() -> None:
     """Run chains of MCP tool calls and Claude prompts, durably."""
 
 
-def exit_status(code: str) -> int:
-    return 2 if code in ("invalid_flow", "invalid_input") else 1
-
-
 def main(arguments: list[str] | None = None) -> None:
     try:
         chainstay(arguments, prog_name="chainstay")
     except ChainstayError as error:
-        click.echo(error.message, err=True)
+        say(error.message)
         sys.exit(exit_status(error.code))
     except OSError as error:
-        click.echo(str(error), err=True)
+        say(str(error))
         sys.exit(1)

@@ -21,15 +21,18 @@ _OUTCOMES = {
 }
 
 
-async def audit(blobs: Blobs, run: Run) -> AsyncIterator[dict[str, Any]]:
-    """In order of time, except that a table's rows stay together and in order. Sub-flows are included."""
+async def audit(blobs: Blobs, run: Run, *, waiting: bool = False) -> AsyncIterator[dict[str, Any]]:
+    """In order of time, except that a table's rows stay together and in order. Sub-flows are included.
+
+    With `waiting`, only the calls that wait for a person.
+    """
     keys = await blobs.keys(run.journal)
     pages = [list(group) for _, group in groupby((k for k in keys if "/rows/" in k), lambda k: k.rpartition("/")[0])]
     parts: list[tuple[float, dict[str, Any] | list[list[str]]]] = []
     for _, group in groupby(pages, lambda page: page[0].rpartition("/rows/")[0]):
         unit = list(group)
         parts.append((loads(await blobs.get(unit[0][-1]))["at"], unit))
-    for content in await blobs.get_all([key for key in keys if "/decisions/" in key]):
+    for content in await blobs.get_all([key for key in keys if "/decisions/" in key and not waiting]):
         notice = Notice.model_validate_json(content)
         parts.append((notice.at, _decision(notice)))
     for _, part in sorted(parts, key=lambda each: each[0]):
@@ -39,7 +42,7 @@ async def audit(blobs: Blobs, run: Run) -> AsyncIterator[dict[str, Any]]:
         for page in part:
             segments = [loads(content) for content in await blobs.get_all(page)]
             for _, entry in sorted(latest(entry for each in segments for entry in each["entries"]).items()):
-                if _is_a_call(entry):
+                if _is_a_call(entry) and ("wait" in entry or not waiting):
                     yield _call(segments[0], entry)
 
 
@@ -64,6 +67,7 @@ def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
         "attempts": entry.get("attempts", 0),
         "time": _time(entry.get("at", about["at"])),
         "seconds": entry.get("seconds"),
+        "wait": entry.get("wait"),
         "decision": decision.get("action"),
         "decided_by": decision.get("by"),
         "reason": decision.get("reason") or None,

@@ -3,17 +3,21 @@
 import asyncio
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
 from itertools import islice
 from typing import Any
 
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from chainstay.activities.launches import launch_key, prepare_launch, save_launch
 from chainstay.activities.runtime import Runtime
+from chainstay.activities.stamps import stamp
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import Header, Launch, Options
 from chainstay.flow.model import Flow
@@ -21,8 +25,9 @@ from chainstay.flow.record import RUN_MEMO, Record
 from chainstay.runs.handle import RunHandle, read_record
 from chainstay.worker import ChainstayPlugin
 
-_TASK_TIMEOUT = timedelta(seconds=7)
+TASK_TIMEOUT = timedelta(seconds=7)
 """How long a run waits for a worker that died in the middle of a workflow task."""
+_POLL_SECONDS = 75
 
 
 def new_run_id(flow: str) -> str:
@@ -69,6 +74,7 @@ class Runs:
             found = flow if isinstance(flow, Flow) else await asyncio.to_thread(self.runtime.catalog.named, flow)
             rows = rows if rows is None or limit is None else islice(rows, limit)
             launch = await prepare_launch(self.runtime, found, handle.id, secrets.token_hex(8), input, rows, options)
+            await stamp(self.client, self.runtime.blobs, launch.run.journal, handle.id)
             arguments = [None, await save_launch(self.runtime, launch)]
             header.run = launch.run
         queue = task_queue or self.runtime.settings.task_queue
@@ -79,7 +85,7 @@ class Runs:
         """Starts a new execution of an ended run, which redoes only what failed. `changes` are `Options` fields."""
         handle = self.get(run_id)
         view = await handle.view()
-        if view.record.status in ("running", "waiting"):
+        if not view.ended:
             raise ChainstayError(
                 "invalid_input", f"{run_id} is still {view.record.status}. Retry it once it has ended."
             )
@@ -105,6 +111,12 @@ class Runs:
                 seen.add(found.id)
                 yield (await read_record(found))[0]
 
+    async def is_served(self, task_queue: str) -> bool:
+        """Whether a worker has polled the queue lately. An idle one does so once a minute."""
+        request = DescribeTaskQueueRequest(namespace=self.client.namespace, task_queue=TaskQueue(name=task_queue))
+        pollers = (await self.client.workflow_service.describe_task_queue(request)).pollers
+        return any(time.time() - poller.last_access_time.seconds < _POLL_SECONDS for poller in pollers)
+
     async def _start(self, header: Header, arguments: list[Any], queue: str, policy: WorkflowIDReusePolicy) -> bool:
         try:
             await self.client.start_workflow(
@@ -113,7 +125,7 @@ class Runs:
                 id=header.record.id,
                 task_queue=queue,
                 id_reuse_policy=policy,
-                task_timeout=_TASK_TIMEOUT,
+                task_timeout=TASK_TIMEOUT,
                 memo={RUN_MEMO: header},
                 request_eager_start=True,
             )

@@ -4,8 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, cast
 
+from temporalio.api.common.v1 import WorkflowExecution as Execution
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -34,6 +37,16 @@ class View:
     """None until a worker has begun it."""
     output: Value | None
     task_queue: str
+    behind: bool = False
+    """Something has happened, such as a decision or a deadline, that no worker has acted on yet."""
+
+    @property
+    def ended(self) -> bool:
+        return self.record.status not in ("running", "waiting")
+
+    @property
+    def needs_a_person(self) -> bool:
+        return self.record.status == "waiting" and not self.behind
 
 
 async def read_record(found: WorkflowExecution) -> tuple[Record, Header]:
@@ -84,13 +97,16 @@ class RunHandle:
             for progress in await self._client.data_converter.decode(pending.heartbeat_details.payloads):
                 if isinstance(progress, dict) and progress.get("step") in steps:
                     steps[progress.pop("step")].progress = progress
+        behind = found.raw_description.HasField("pending_workflow_task")
+        if behind and record.waiting and (decided := await self._unheard_decisions(found.run_id)):
+            record.status, record.waiting = "running", [wait for wait in record.waiting if wait.id not in decided]
         for wait in record.waiting:
             if wait.run == self.id and wait.step in steps:
                 steps[wait.step].status = "waiting"
         for step in steps.values():
             if step.status == "running" and record.status not in ("running", "waiting"):
                 step.status = "cancelled"
-        return View(record, header.run, header.output, found.task_queue)
+        return View(record, header.run, header.output, found.task_queue, behind)
 
     async def follow(self) -> AsyncGenerator[tuple[View, list[Line]], None]:
         """The run as it goes, with what it has said since the last time, from its start until it ends."""
@@ -108,7 +124,7 @@ class RunHandle:
                 if view.run and not reader:
                     reader = FeedReader(self._runtime.blobs, view.run.root)
                 yield view, await reader.read() if reader else []
-                if view.record.status not in ("running", "waiting"):
+                if view.ended:
                     return
                 await (asyncio.sleep(_POLL_SECONDS) if ended.done() else asyncio.wait([ended], timeout=_POLL_SECONDS))
         finally:
@@ -120,7 +136,7 @@ class RunHandle:
             await self._ended()
         async with aclosing(self.follow()) as views:
             async for view, _ in views:
-                if view.record.status == "waiting" and not for_people:
+                if view.needs_a_person and not for_people:
                     break
         return view
 
@@ -162,6 +178,19 @@ class RunHandle:
 
     async def cancel(self) -> None:
         await self._workflow.cancel()
+
+    async def _unheard_decisions(self, execution: str) -> list[Any]:
+        """The waits that have been decided since a worker last wrote the memo."""
+        request = GetWorkflowExecutionHistoryReverseRequest(
+            namespace=self._client.namespace,
+            execution=Execution(workflow_id=self.id, run_id=execution),
+            maximum_page_size=100,
+        )
+        events = (await self._client.workflow_service.get_workflow_execution_history_reverse(request)).history.events
+        unheard = takewhile(lambda event: not event.HasField("workflow_task_completed_event_attributes"), events)
+        signals = (event.workflow_execution_signaled_event_attributes for event in unheard)
+        payloads = [each for signal in signals if signal.signal_name == "decide" for each in signal.input.payloads]
+        return [each.get("id") for each in await self._client.data_converter.decode(payloads) if isinstance(each, dict)]
 
     async def _ended(self) -> None:
         with suppress(WorkflowFailureError, RPCError):

@@ -1,0 +1,96 @@
+"""Starts a run, here or on the deployed workers."""
+
+import asyncio
+import threading
+from contextlib import aclosing, suppress
+from importlib import import_module
+from typing import Any
+
+from chainstay.activities.launches import checked_input
+from chainstay.cli import carrying
+from chainstay.cli.common import say
+from chainstay.cli.following import Follower, leave_to_workers
+from chainstay.cli.hosting import describe_host
+from chainstay.cli.inputs import read_input
+from chainstay.cli.options import Wanted, approver
+from chainstay.cli.running import Asked
+from chainstay.cli.wording import command
+from chainstay.clients.tables import read_rows
+from chainstay.flow.errors import ChainstayError
+from chainstay.flow.messages import Options
+from chainstay.flow.model import Flow
+from chainstay.runs.control import Runs, new_run_id
+from chainstay.runs.handle import RunHandle, View
+from chainstay.worker import RUN_QUEUE
+
+_BEGIN_SECONDS = 3.0
+
+
+def warm_up(flow: Flow) -> None:
+    """Imports the MCP SDK while the command waits for Temporal."""
+    if any(step.connections_used() for step in flow.steps):
+        threading.Thread(target=import_module, args=["chainstay.clients.mcp.session"], name="import-mcp").start()
+
+
+async def run_here(runs: Runs, flow: Flow, asked: Asked, wanted: Wanted) -> int:
+    given = read_input(asked.input_json, asked.pairs, flow)
+    if view := await _existing(runs, flow.name, asked):
+        return await carrying.resume(runs, view, wanted, wait=True)
+    run_id = asked.run_id or new_run_id(flow.name)
+
+    async def begin() -> None:
+        await launch(runs, flow, given, asked, run_id, yes=wanted.yes)
+        say(f"Run {run_id} started.")
+
+    return await Follower(runs, run_id, wanted).follow(host=RUN_QUEUE + run_id, first=begin)
+
+
+async def launch(runs: Runs, flow: Flow, given: Any, asked: Asked, run_id: str, *, yes: bool) -> None:
+    """Starts a run that brings its own worker."""
+    options = Options(approved_by=approver(yes), dry_run=asked.dry_run, host=describe_host(runs.runtime.settings))
+    await _start(runs, flow, given, asked, id=run_id, task_queue=RUN_QUEUE + run_id, options=options)
+
+
+async def start_deployed(runs: Runs, name: str, asked: Asked, wanted: Wanted, *, wait: bool) -> int:
+    flow = runs.runtime.catalog.flows().get(name)
+    given = read_input(asked.input_json, asked.pairs, flow)
+    if view := await _existing(runs, name, asked):
+        return await leave_to_workers(runs, view.record.id, wanted, wait=wait)
+    if flow and not (isinstance(given, dict) and "rows" in given):
+        checked_input(flow, given, has_rows=bool(asked.rows))
+    options = Options(approved_by=approver(wanted.yes), dry_run=asked.dry_run) if wanted.yes or asked.dry_run else None
+    handle = await _start(runs, name, given, asked, id=asked.run_id, options=options)
+    if not wait and not flow and await runs.is_served(runs.runtime.settings.task_queue):
+        await _check_begun(handle)
+    hint = "" if wait or wanted.out else f" To follow it: {command('watch', handle.id)}"
+    say(f"Run {handle.id} started.{hint}")
+    return await leave_to_workers(runs, handle.id, wanted, wait=wait)
+
+
+async def _start(runs: Runs, flow: str | Flow, given: Any, asked: Asked, **how: Any) -> RunHandle:
+    rows = read_rows(asked.rows, asked.sheet) if asked.rows else None
+    return await runs.start(flow, given, rows=rows, limit=asked.limit, **how)
+
+
+async def _existing(runs: Runs, flow: str, asked: Asked) -> View | None:
+    if not (asked.run_id and await runs.get(asked.run_id).exists()):
+        return None
+    view = await runs.get(asked.run_id).view()
+    dry = bool(view.run and view.run.options.dry_run)
+    # Its result would pass for that of what was asked, and a dry run must not set real writes going.
+    if view.record.flow != flow or dry != asked.dry_run:
+        kind = f"{'dry ' * dry}run of {view.record.flow}"
+        raise ChainstayError("invalid_input", f"The id {asked.run_id} belongs to a {kind}. Choose another.")
+    say(f"Run {asked.run_id} exists already, with the flow and input that it began with. No other was started.")
+    return view
+
+
+async def _check_begun(handle: RunHandle) -> None:
+    """Only the workers know this flow, so only they can say that its name or input is wrong."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_BEGIN_SECONDS), aclosing(handle.follow()) as views:
+            async for view, _ in views:
+                if view.run:
+                    return
+                if view.record.error:
+                    raise ChainstayError("invalid_input", view.record.error.message)
