@@ -1,37 +1,45 @@
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from chainstay.flow.step import CallStep
+from chainstay.flow.step import CallStep, Step
 from chainstay.nodes.http import Http
-from chainstay.nodes.prompted import Prompted
+from chainstay.nodes.prompted import Prompted, ToolCall, check_distinct
 from chainstay.nodes.script import Script
 from chainstay.nodes.sub_flow import SubFlow
 
 _KINDS = {"flow": "flow", "javascript": "script", "url": "http"}
+_TOOL_FIELDS = {"id", "type", "name", "timeout", "retry", "select"}
 
 
-class Described(CallStep):
+class Described(Step):
     """What makes a step a tool. Its `id` is the tool's name, and its templates see Claude's arguments as `input`."""
-
-    verbatim = ("description", "inputs", "javascript", "flow")
 
     description: str = ""
     """Tells Claude what the tool does. A flow's own is the default."""
     inputs: dict[str, dict[str, Any]] | None = None
     """A JSON Schema per argument, required unless it has a default. A flow's own are the default."""
 
+    @model_validator(mode="after")
+    def _no_place_in_the_order(self) -> Self:
+        if stray := (self.model_fields_set & CallStep.model_fields.keys()) - _TOOL_FIELDS:
+            raise ValueError(f"`{min(stray)}` has no effect on a tool, which runs when Claude calls it")
+        return self
 
-class HttpTool(Described, Http):
-    """An HTTP request that Claude may make."""
+    def templates(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+        return (each for each in super().templates() if each[0] not in ("description", "inputs"))
 
 
-class ScriptTool(Described, Script):
+class HttpTool(Http, Described):
+    """An HTTP request that Claude may make. It gets the body."""
+
+
+class ScriptTool(Script, Described):
     """A script that Claude may run. It sees its arguments as `input`, and each by its name."""
 
 
-class FlowTool(Described, SubFlow):
+class FlowTool(SubFlow, Described):
     """Another flow that Claude may run. Its input is Claude's arguments unless `input` says otherwise."""
 
 
@@ -57,6 +65,7 @@ class Agent(Prompted):
     """
 
     activity = "agent"
+    default_timeout = 600
     verbatim = ("tools", "output_schema")
     standalone = ("prompt", "system", "connections", "model", "max_tokens", "max_steps", "account")
 
@@ -65,6 +74,23 @@ class Agent(Prompted):
     """Its own tools: `http`, `script` or `flow` steps, each with a `description` and `inputs`."""
     output_schema: dict[str, Any] | None = None
     """A JSON Schema for the answer, which is validated and given as `data`."""
+
+    @field_validator("tools")
+    @classmethod
+    def _named_apart(cls, tools: list[Tool]) -> list[Tool]:
+        check_distinct([tool.id for tool in tools], "tools")
+        return tools
+
+    @field_validator("output_schema")
+    @classmethod
+    def _is_a_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        import jsonschema_rs
+
+        try:
+            jsonschema_rs.meta.validate({key: value for key, value in (schema or {}).items() if key != "$schema"})
+        except jsonschema_rs.ValidationError as error:
+            raise ValueError(f"this is not a JSON Schema: {error.message}") from None
+        return schema
 
     def value(self, output: Any) -> Any:
         return output["text" if self.output_schema is None else "data"]
@@ -80,3 +106,10 @@ class Agent(Prompted):
 
     def flows_used(self) -> list[str]:
         return [name for tool in self.tools for name in tool.flows_used()]
+
+    def part(self, name: str) -> Step:
+        tool = next((tool for tool in self.tools if name == f"own:{tool.id}"), None)
+        if tool is None:
+            return super().part(name)
+        policy = tool if "retry" in tool.model_fields_set else self
+        return ToolCall(id=self.id, owner=self, tool=tool, retry=policy.retry, timeout=tool.timeout, select=tool.select)

@@ -1,11 +1,11 @@
 import json
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from chainstay.flow.fields import Names, Spec, Text
 from chainstay.flow.templates import uses_data
-from chainstay.nodes.prompted import Prompted
+from chainstay.nodes.prompted import Prompted, check_distinct
 
 NO_SERVERS = "no MCP server is given. Add `servers` or `connections`; to prompt Claude with no tools, use `agent`"
 
@@ -23,14 +23,16 @@ class Server(Spec):
     """A remote MCP server, as Anthropic's connector describes one."""
 
     type: Literal["url"] = "url"
-    url: str
+    url: str = Field(min_length=1)
     """Its address."""
-    name: Text
+    name: Text = Field(min_length=1)
     """A name that no other server of the step has."""
     authorization_token: Text | None = None
     """A bearer token."""
     tool_configuration: ToolConfiguration = ToolConfiguration()
     """By default every tool."""
+    read_only: Names = []
+    """Tools that you vouch change nothing."""
 
 
 def parse_servers(text: str) -> Any:
@@ -82,4 +84,6 @@ class McpMessage(Prompted):
             raise ValueError("give either `servers` or `connections`, not both")
         if isinstance(self.servers, str) and uses_data(self.servers) and "${" in self.servers:
             raise ValueError("`servers` that data fills in cannot carry a ${VARIABLE}. Write them as a list")
+        if isinstance(self.servers, list):
+            check_distinct([server.name for server in self.servers], "servers")
         return self

@@ -1,17 +1,15 @@
 """What the steps that prompt Claude share."""
 
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field
 
 from chainstay.flow.connection import Connection
 from chainstay.flow.fields import Names, Spec, Text
+from chainstay.flow.conversation import CLAUDE_TOOL, CLAUDE_TURN
 from chainstay.flow.step import CallStep, Step
 
-TURN = "turn"
-"""The part that is one request to Claude. A tool call is `mcp:N` for the Nth connection, or `tool:ID`."""
-GIVEN = "agent"
-"""The name under which a part's templates find what the conversation gives it."""
 EMPTY_PROMPT = "the prompt is empty. Write what Claude should do in `prompt`"
 
 
@@ -19,6 +17,12 @@ def _not_empty(prompt: Any) -> Any:
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise ValueError(EMPTY_PROMPT)
     return prompt
+
+
+def check_distinct(names: list[str], what: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"two {what} are named {name!r}. Give each a name of its own")
 
 
 class Narrowed(Spec):
@@ -32,6 +36,7 @@ class Narrowed(Spec):
 
 class Prompted(CallStep):
     spends_tokens = True
+    default_timeout: ClassVar[float] = 120
 
     prompt: Annotated[Text | list[dict[str, Any]], AfterValidator(_not_empty)]
     """Text, a list of content blocks, or a list of chat messages, each with `role` and `content`."""
@@ -60,6 +65,10 @@ class Prompted(CallStep):
     def with_value(self, output: Any, value: Any) -> Any:
         return {**output, "text": value}
 
+    @property
+    def request_timeout(self) -> float:
+        return self.timeout or self.default_timeout
+
     def uses(self) -> list[Narrowed]:
         listed = [self.connections] if isinstance(self.connections, str) else self.connections
         return [each if isinstance(each, Narrowed) else Narrowed(connection=each) for each in listed]
@@ -68,4 +77,37 @@ class Prompted(CallStep):
         return [each.connection for each in self.uses()]
 
     def part(self, name: str) -> Step:
-        raise KeyError(name)
+        """`turn`, or a tool call: `mcp:NAME`, or `own:ID` for one of an agent's own."""
+        kind = Turn if name == "turn" else ToolCall
+        return kind(id=self.id, owner=self, retry=self.retry, timeout=self.timeout)
+
+
+class Part(CallStep):
+    """A piece of a conversation that runs as an activity of its own. No file can name one."""
+
+    type: str = "part"
+    owner: Prompted
+
+    def templates(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+        return self.owner.templates()
+
+    def connections_used(self) -> list[str | Connection]:
+        return self.owner.connections_used()
+
+
+class Turn(Part):
+    activity = CLAUDE_TURN
+    spends_tokens = True
+
+
+class ToolCall(Part):
+    activity = CLAUDE_TOOL
+
+    tool: Step | None = None
+    """One of the agent's own, if it is not an MCP server's."""
+
+    def value(self, output: Any) -> Any:
+        return self.tool.value(output) if self.tool else super().value(output)
+
+    def with_value(self, output: Any, value: Any) -> Any:
+        return self.tool.with_value(output, value) if self.tool else super().with_value(output, value)
