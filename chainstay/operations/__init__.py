@@ -1,0 +1,1 @@
+"""Running a fleet: the deployed worker, its store, what it shows of itself, schedules and pruning."""
