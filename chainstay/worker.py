@@ -9,15 +9,19 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfig
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig
 
 from chainstay.activities.registry import all_activities
 from chainstay.activities.runtime import NodeType, Runtime
+from chainstay.clients.log_redaction import redacted_logs
 from chainstay.clients.payloads import data_converter
+from chainstay.flow.slots import LIMITER
 from chainstay.settings import Settings
 from chainstay.workflows.interpreter import Interpreter
+from chainstay.workflows.limiter import Limiter
 
 RUN_QUEUE = "chainstay.run/"
 """With the run's id, the task queue of a run that brings its own worker."""
@@ -42,6 +46,7 @@ class ChainstayPlugin(SimplePlugin):
         self.runtime = Runtime(settings or Settings.load(), nodes)
         self._activities = all_activities(self.runtime)
         self._running = 0
+        self._side_workers: list[_SideWorker] = []
         super().__init__(
             "chainstay",
             data_converter=lambda base: data_converter(self.runtime.blobs, base),
@@ -60,43 +65,57 @@ class ChainstayPlugin(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         if worker.task_queue.startswith(_HOME_QUEUE):
             return await next(worker)
-        home = _HomeWorker(worker.client, self._activities)
-        sessions = self.runtime.sessions
         if not self._running:
-            # A run with a worker to itself needs no second queue to find it again.
-            alone = worker.task_queue.startswith(RUN_QUEUE)
-            sessions.home = f"{worker.task_queue if alone else home.queue}#{home.instance}"
-            sessions.listen = None if alone else home.start
+            self._side_workers = self._offer_side_workers(worker)
         self._running += 1
-        try:
-            return await next(worker)
-        finally:
-            self._running -= 1
-            await home.stop()
-            if not self._running:
-                await self.runtime.close()
+        with redacted_logs(self.runtime.secrets.redact):
+            try:
+                return await next(worker)
+            finally:
+                self._running -= 1
+                if not self._running:
+                    await self.runtime.controls.close()
+                    await asyncio.gather(*(side.stop() for side in self._side_workers))
+                    await self.runtime.close()
+
+    def _offer_side_workers(self, worker: Worker) -> "list[_SideWorker]":
+        instance = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
+        home = _SideWorker(lambda: build_worker(worker.client, _HOME_QUEUE + instance, activities=self._activities))
+        limiters = _SideWorker(lambda: build_worker(_plain(worker.client), LIMITER, workflows=[Limiter]))
+        # A run with a worker to itself needs no second queue to find its sessions again.
+        alone = worker.task_queue.startswith(RUN_QUEUE)
+        self.runtime.sessions.home = f"{worker.task_queue if alone else _HOME_QUEUE + instance}#{instance}"
+        self.runtime.sessions.listen = None if alone else home.start
+        self.runtime.controls.join_limiters = limiters.client
+        return [home, limiters]
 
 
-class _HomeWorker:
-    """Polls a queue of this process's own, once a run keeps its MCP sessions here."""
+class _SideWorker:
+    """Polls one more task queue, from the moment that something first needs it."""
 
-    def __init__(self, client: Client, activities: Sequence[Callable[..., Any]]) -> None:
-        self.instance = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
-        self.queue = _HOME_QUEUE + self.instance
-        self._client = client
-        self._activities = activities
-        self._worker: Worker | None = None
-        self._task: asyncio.Task[None] | None = None
+    def __init__(self, build: Callable[[], Worker]) -> None:
+        self._build = build
+        self._started: tuple[Worker, asyncio.Task[None]] | None = None
 
     async def start(self) -> None:
-        if self._worker is None:
-            self._worker = build_worker(self._client, self.queue, activities=self._activities)
-            self._task = contextvars.Context().run(asyncio.create_task, self._worker.run())
+        await self.client()
+
+    async def client(self) -> Client:
+        if self._started is None:
+            outside = contextvars.Context()  # Or it would inherit the activity that needed it.
+            worker = outside.run(self._build)
+            self._started = (worker, asyncio.create_task(worker.run(), context=outside))
+        return self._started[0].client
 
     async def stop(self) -> None:
-        if self._worker and self._task:
-            await self._worker.shutdown()
-            await self._task
+        if self._started:
+            worker, running = self._started
+            await asyncio.gather(worker.shutdown(), running)
+
+
+def _plain(client: Client) -> Client:
+    """Limiters hold only times, and are shared by workers whose keys and blob stores may differ."""
+    return Client(client.service_client, namespace=client.namespace, data_converter=pydantic_data_converter)
 
 
 async def connect(plugin: ChainstayPlugin, address: str | None = None, **options: Any) -> Client:

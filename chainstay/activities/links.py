@@ -9,7 +9,7 @@ from chainstay.flow.connection import Connection
 from chainstay.flow.credentials import carries_credentials, find_credentials, server_of
 from chainstay.flow.data import as_text, digest, dumps
 from chainstay.flow.errors import ChainstayError
-from chainstay.flow.templates import Scope, render, render_text, render_url
+from chainstay.flow.templates import Scope, render, render_text, render_url, uses_data
 
 
 def control_key(name: str, connection: Connection) -> str:
@@ -28,6 +28,11 @@ def inline_name(connection: Connection) -> str:
 def resolve(name: str, connection: Connection, scope: Scope) -> Link:
     if not connection.active:
         raise ChainstayError("blocked", f"The connection {name!r} has `active: false`, so it takes no calls.")
+    receivers = (connection.command, connection.oauth and connection.oauth.issuer)
+    if any(each and uses_data(each) for each in receivers) and carries_credentials(connection.address()):
+        raise ChainstayError(
+            "blocked", f"{name} carries a credential, so data may not choose its `command` or `issuer`. Write it out."
+        )
     headers = render_headers(connection.headers, scope)
     if connection.token and (token := render_text(connection.token, scope).strip()):
         headers |= render_headers({"Authorization": "Bearer {{ token }}"}, {"token": token})

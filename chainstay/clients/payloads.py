@@ -27,10 +27,13 @@ _ENCODING = b"binary/chainstay-encrypted"
 class _Codec(PayloadCodec):
     """Plain payloads pass through, so that the stock CLI can still start and decide runs."""
 
-    def __init__(self, cipher: Cipher) -> None:
+    def __init__(self, cipher: Cipher, inner: PayloadCodec | None) -> None:
         self._cipher = cipher
+        self._inner = inner
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        if self._inner:
+            payloads = await self._inner.encode(payloads)
         if not self._cipher:
             return list(payloads)
         return [
@@ -38,10 +41,11 @@ class _Codec(PayloadCodec):
         ]
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        return [
+        opened = [
             Payload.FromString(self._cipher.open(p.data)) if p.metadata.get("encoding") == _ENCODING else p
             for p in payloads
         ]
+        return await self._inner.decode(opened) if self._inner else opened
 
 
 class _Driver(StorageDriver):
@@ -75,7 +79,7 @@ def data_converter(blobs: Blobs, base: DataConverter | None = None) -> DataConve
     return dataclasses.replace(
         base,
         payload_converter_class=PydanticPayloadConverter if converter is DefaultPayloadConverter else converter,
-        payload_codec=base.payload_codec or _Codec(blobs.cipher),
+        payload_codec=(None if blobs.cipher else base.payload_codec) or _Codec(blobs.cipher, base.payload_codec),
         failure_converter_class=(
             DefaultFailureConverterWithEncodedAttributes if blobs.cipher else base.failure_converter_class
         ),

@@ -1,15 +1,17 @@
 """Keeps credentials out of what is stored or shown: the vault for those written in files, and redaction."""
 
+import html
 import os
 import re
 from base64 import b64encode
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from chainstay.flow.credentials import find_credentials, is_secret_name, server_of
 from chainstay.flow.data import digest, dumps
@@ -19,6 +21,7 @@ from chainstay.flow.sandbox import VARIABLE
 REDACTED = "[redacted]"
 SHORTEST = 6
 """Anything shorter turns up in ordinary data, which redaction would then corrupt."""
+_SHORTENED = re.compile(r"… \([\d,]+ characters in all\)")
 
 
 class Secrets:
@@ -26,13 +29,17 @@ class Secrets:
         self._vault = vault
         self._lifted: dict[str, str] = {}
         self._known: dict[str, bytes] = {}
+        for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TEMPORAL_API_KEY"):  # No file need name these.
+            self.add(os.environ.get(name, ""))
 
     def add(self, secret: str) -> None:
         """Redacts this from now on, in the spellings that a server is likely to echo."""
         if len(secret) < SHORTEST or secret in self._known:
             return
         encoded = b64encode(secret.encode()).decode().rstrip("=")
-        forms = {secret, quote(secret, safe=""), unquote(secret), encoded, dumps(secret).decode()[1:-1]}
+        escaped = (quote(secret), quote(secret, safe=""), quote_plus(secret), unquote(secret), html.escape(secret))
+        in_json = dumps(secret).decode()[1:-1]
+        forms = {secret, encoded, *_inside_base64(secret), *escaped, in_json, in_json.replace("/", "\\/")}
         longest_first = sorted({*self._known, *forms}, key=len, reverse=True)
         self._known = {form: dumps(form)[1:-1] for form in longest_first}
 
@@ -77,6 +84,10 @@ class Secrets:
     def redact(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, REDACTED)
+        if match := _SHORTENED.search(text):  # A message may have been cut in the middle of one.
+            head = text[: match.start()]
+            if (cut := self.unfinished(head)) >= SHORTEST:
+                return head[:-cut] + REDACTED + text[match.start() :]
         return text
 
     def clean(self, value: Any, content: bytes) -> Any:
@@ -128,3 +139,12 @@ class Secrets:
                     "same path, or write the credential as ${NAME}.",
                 ) from None
         return self._lifted[name]
+
+
+def _inside_base64(secret: str) -> Iterator[str]:
+    """What is the same wherever it stands in a longer encoded text, such as a Basic header's `user:password`."""
+    content = secret.encode()
+    for skipped in range(3):
+        whole = content[skipped:][: (len(content) - skipped) // 3 * 3]
+        if len(whole) >= SHORTEST:
+            yield b64encode(whole).decode()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,19 +19,29 @@ _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})(?:_|$)")
 _HARMLESS_NAME = re.compile(
     r"(?:idempotency|sort|project|issue|partition|cache|public|primary|page|next|continuation|sync)_(?:key|token)$"
     r"|_(?:file|path|dir|type|mode|method|name|user|username|count|limit|endpoint)$"
+    r"|_(?:enabled|required|provider|source|format|algorithm|prefix|field|column|region|scopes?|ttl|timeout)$"
+    r"|(?:auth|authorization|jwt|token)_(?:url|uri|host|server|domain|issuer|audience)$"
 )
 # A tool's arguments and a request's body are mostly data, so there only the plainest names count.
 _SECRET_ARGUMENT = re.compile(
     r"(?:(?:access|auth|authorization|api|bearer|refresh)_?)?token|(?:\w+_)?(?:password|secret|api_?key)"
+    r"|authorization"
 )
+_PLAIN_TOKEN = re.compile(r".{,11}|0x[0-9a-fA-F]{40}")
+"""An argument called just `token` is as often a word, a ticker or a coin's address."""
+_IDENTIFIER = re.compile(r"(?<!session)(?:^|_)(?:id|uuid|tenant|org|organization|workspace|project|version|model|sha)$")
+_COLLECTION = re.compile(r"(?:account|org|organization|project|team|tenant|workspace)s?")
 _SERVER_FIELDS = {"connections", "accounts", "connection", "servers", "headers", "url"}
 _DATA_FIELDS = {"arguments", "body"}
 _NOT_SENT = {"values", "with", "output", "inputs", "output_schema", "origin"}
 
 _VALUE = r"(?P<secret>(?:\$\{[^}]*\}|[^\s&#\"'{}])+)"
 _SCHEME = re.compile(r"^(?:Bearer|Basic|Token|Bot|ApiKey) +", re.IGNORECASE)
-_USERINFO = re.compile(r"://(?:[^\s/:@]*:)?(?P<secret>[^\s/@]+)@")
-_PAIR = re.compile(rf"(?<![\w-])(?P<name>[\w-]{{1,64}})(?:=|\"? ?: *\"?(?!//))(?:(?:Bearer|Basic|Token) +)?{_VALUE}")
+_USERINFO = re.compile(r"://(?:[^\s/:@]*:|(?=\$|[^\s/@]{16}))(?P<secret>[^\s/@]+)@")
+_ISSUED = re.compile(r"(?<![\w./-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)[\w-]{16,}")
+_PAIR = re.compile(
+    rf"(?<![\w-])(?P<name>[\w-]{{1,64}})(?P<by>=|\"? ?: *\"?(?!//))(?:(?:Bearer|Basic|Token) +)?{_VALUE}"
+)
 _RANDOM = re.compile(r"(?=[\w.:=+-]*\d)(?=[\w.:=+-]*[A-Za-z])(?=.*[A-Za-z0-9]{12})[\w.:=+-]{20,}")
 
 
@@ -44,7 +55,8 @@ def find_credentials(data: Any) -> Iterator[tuple[Keys, str]]:
     flag = ""
     for keys, text in texts(data):
         fields = set(keys[2:] if keys[:1] == ("steps",) else keys[:1])
-        if not fields & _NOT_SENT and fields & (_SERVER_FIELDS | _DATA_FIELDS):
+        outermost = keys[2:3] if keys[:1] == ("steps",) else keys[:1]
+        if _NOT_SENT.isdisjoint(outermost) and fields & (_SERVER_FIELDS | _DATA_FIELDS):
             name = flag if keys[-2:-1] == ("args",) else str(keys[-1])
             found = _in_text(text, name, keys, strict=bool(fields & _DATA_FIELDS))
             yield from ((keys, secret) for secret in dict.fromkeys(found) if secret and not uses_data(secret))
@@ -60,19 +72,32 @@ def carries_credentials(request: dict[str, Any]) -> bool:
         or any(is_secret_name(name) or "${" in value for name, value in request.get("headers", {}).items())
         or any(name.startswith("secret:") or is_secret_name(name) for name in variables)
         or any(find_credentials(request))
+        or any(find_credentials({"connection": {key: request.get(key) for key in ("args", "env")}}))
     )
 
 
 def _in_text(text: str, name: str, keys: Keys, *, strict: bool) -> Iterator[str]:
-    named = (lambda name: _SECRET_ARGUMENT.fullmatch(_snake(name))) if strict else is_secret_name
-    if named(name) or (keys[-2:-1] in (("headers",), ("env",)) and _RANDOM.fullmatch(text)):
+    def named(name: str, value: str) -> bool:
+        if not strict:
+            return is_secret_name(name)
+        plain = name.lower() == "token" and "${" not in value and _PLAIN_TOKEN.fullmatch(value)
+        return bool(_SECRET_ARGUMENT.fullmatch(_snake(name))) and not plain
+
+    setting = keys[-2:-1] in (("headers",), ("env",)) and not _IDENTIFIER.search(_snake(name))
+    if named(name, text) or (setting and _RANDOM.fullmatch(_SCHEME.sub("", text))):
         yield _SCHEME.sub("", text)
     yield from (match["secret"] for match in _USERINFO.finditer(text))
-    yield from (match["secret"] for match in _PAIR.finditer(text) if named(match["name"]))
+    yield from _ISSUED.findall(text)
+    for pair in _PAIR.finditer(text):
+        prose = strict and pair["by"].strip() == ":"  # "Reset your password: follow the link"
+        if named(pair["name"], pair["secret"]) and not prose:
+            yield pair["secret"]
     # An ordinary request's path names a document; an MCP server's or a webhook's is often the key itself.
     step_url = keys[-1] == "url" and not _SERVER_FIELDS.intersection(keys[:-1])
     if re.match("https?://", text) and not strict and (not step_url or re.search(r"hook|/bot\d", text)):
-        yield from filter(_RANDOM.fullmatch, text.partition("?")[0].split("/")[3:])
+        for before, part in pairwise(text.partition("?")[0].split("/")[2:]):
+            if _RANDOM.fullmatch(part) and not _COLLECTION.fullmatch(before):
+                yield part
 
 
 def server_of(data: Any, keys: Keys) -> str:

@@ -9,9 +9,9 @@ from temporalio.exceptions import ActivityError, FailureError
 from chainstay.flow import decisions, messages
 from chainstay.flow.decisions import Decision
 from chainstay.flow.messages import Notice, Pending
-from chainstay.flow.record import Wait
+from chainstay.flow.record import Failure, Wait
 from chainstay.workflows.children import run_child
-from chainstay.workflows.execution import Execution, failure_of
+from chainstay.workflows.execution import Execution, StoppedError, failure_of
 
 _LOGIN_POLL = (3.0, 60.0)
 
@@ -31,13 +31,18 @@ class People:
 
     async def ask(self, waits: list[Wait], at_most: float | None) -> dict[str, Decision]:
         """Returns once any of the waits is decided. Those that are not keep their deadlines for the next time."""
+        if self._run.state.run.options.quiet:  # Nobody would hear of it, and it would keep its parent from ending.
+            message = f"A `notify` flow cannot wait for a person. {waits[0].message}"
+            self._run.stop(Failure(code="blocked", message=message, step=waits[0].step))
+            raise StoppedError
         now = workflow.time()
         own = []
         for wait in waits:
             wait.run = self._run.state.run.id
             own.append(self._pending.setdefault(wait.id, Pending(wait=wait, since=now)))
         self._asking.update(wait.id for wait in waits)
-        self._announcements += [asyncio.create_task(self._announce(each)) for each in own if each.wait.notify]
+        unheard = (each for each in own if each.wait.notify and not each.announced)
+        self._announcements += [asyncio.create_task(self._announce(each)) for each in unheard]
         limits = [limit for limit in (at_most, *map(_time_left, own)) if limit is not None]
         try:
             await self._run.until(
@@ -46,11 +51,7 @@ class People:
         finally:
             self._asking.difference_update(wait.id for wait in waits)
         for each in own:
-            if (
-                each.wait.deadline is not None
-                and not each.decision
-                and workflow.time() >= each.since + each.wait.deadline
-            ):
+            if not each.decision and _is_overdue(each):
                 each.decision = Decision(action="deny", id=each.wait.id, by="the deadline")
         decided = [each for each in own if each.decision]
         for each in decided:
@@ -62,7 +63,10 @@ class People:
         # One between two batches is still open, although it is not shown.
         unshown = (each.wait for each in self._pending.values() if each.decision is None)
         named = isinstance(written, dict) and written.get("id")
-        return decisions.match(written, [*self.waiting(), *(unshown if named else ())])
+        # A worker that was down hears of a late decision before it hears of the deadline.
+        overdue = {name for name, each in self._pending.items() if _is_overdue(each)}
+        waits = [*self.waiting(), *(unshown if named else ())]
+        return decisions.match(written, {wait.id: wait for wait in waits if wait.id not in overdue}.values())
 
     async def decide(self, written: Any) -> Wait:
         wait, decision = self.check(written)
@@ -85,8 +89,6 @@ class People:
     async def _announce(self, pending: Pending) -> None:
         """A notification that fails is noted, and the wait stands."""
         run, wait = self._run, pending.wait
-        if pending.announced or run.state.run.options.quiet:
-            return
         await run.checkpoint()
         pending.announced = True
         try:
@@ -97,6 +99,10 @@ class People:
             failure = failure_of(error)
         if failure:
             run.note(wait.step, f"The flow {wait.notify} could not tell anyone of the wait: {failure.message}")
+
+
+def _is_overdue(pending: Pending) -> bool:
+    return pending.wait.deadline is not None and workflow.time() >= pending.since + pending.wait.deadline
 
 
 def _time_left(pending: Pending) -> float | None:
