@@ -17,13 +17,14 @@ from chainstay.cli.wording import command, describe_end, describe_step, describe
 from chainstay.clients.tables import write_rows
 from chainstay.flow.data import as_text, dumps, loads
 from chainstay.flow.errors import ChainstayError
+from chainstay.flow.record import Record
 from chainstay.runs.audit import audit
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import View
 
 
 async def list_runs(runs: Runs, limit: int, status: str | None, *, as_json: bool) -> None:
-    records = []
+    records: list[Record] = []
     async for record in runs.recent():
         if status in (None, record.status):
             if len(records) == limit:

@@ -73,7 +73,7 @@ async def run(file: Path, connections: Path | None, **options: Any) -> int:
     async with connected_quietly(settings, check) as runs:
         from chainstay.cli.starting import run_here
 
-        return await run_here(runs, runs.runtime.catalog.at(file), asked, wanted)
+        return await run_here(runs, file, asked, wanted)
 
 
 @click.command()

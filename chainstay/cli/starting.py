@@ -4,21 +4,26 @@ import asyncio
 import threading
 from contextlib import aclosing, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from chainstay.activities.launches import checked_input
 from chainstay.cli import carrying
+from chainstay.cli.checking import find_problems, scripts_of
 from chainstay.cli.common import say
 from chainstay.cli.following import Follower, leave_to_workers
 from chainstay.cli.hosting import describe_host
 from chainstay.cli.inputs import read_input
 from chainstay.cli.options import Wanted, approver
 from chainstay.cli.running import Asked
+from chainstay.cli.servers import Servers
 from chainstay.cli.wording import command
 from chainstay.clients.tables import read_rows
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import Options
 from chainstay.flow.model import Flow
+from chainstay.flow.templates import literal
+from chainstay.formats.native import restore_flow
 from chainstay.runs.control import Runs, new_run_id
 from chainstay.runs.handle import RunHandle, View
 from chainstay.worker import RUN_QUEUE
@@ -32,23 +37,43 @@ def warm_up(flow: Flow) -> None:
         threading.Thread(target=import_module, args=["chainstay.clients.mcp.session"], name="import-mcp").start()
 
 
-async def run_here(runs: Runs, flow: Flow, asked: Asked, wanted: Wanted) -> int:
+async def run_here(runs: Runs, file: Path, asked: Asked, wanted: Wanted) -> int:
+    catalog = runs.runtime.catalog
+    flow = catalog.at(file)
     given = read_input(asked.input_json, asked.pairs, flow)
     if view := await _existing(runs, flow.name, asked):
         return await carrying.resume(runs, view, wanted, wait=True)
-    run_id = asked.run_id or new_run_id(flow.name)
+    # Or a slip in a late script would be found after the writes before it.
+    has_scripts = any(script for each in catalog.with_sub_flows(flow).values() for script in scripts_of(each))
+    if has_scripts and (problems := await find_problems(Servers(runs.runtime.settings), file)):
+        raise ChainstayError("invalid_flow", "\n".join(problems))
+    return await _host(runs, flow, given, asked, asked.run_id or new_run_id(flow.name), wanted)
+
+
+async def call_here(
+    runs: Runs, connection: str, tool: str, arguments: Any, timeout: float | None, wanted: Wanted
+) -> int:
+    runtime, run_id = runs.runtime, new_run_id("call")
+    name, spec = Servers(runtime.settings).find(connection)
+    step = {"id": "call", "type": "mcp_call", "connection": literal(name), "tool": literal(tool), "timeout": timeout}
+    written = {"name": "call", "steps": [step | {"arguments": "{{ input }}"}], "connections": {}}
+    if runtime.catalog.connections().connections.get(name) != spec:  # Otherwise the file's edits stay in force.
+        written["connections"] = {name: spec.model_dump(mode="json", exclude_unset=True)}
+    runtime.secrets.learn(written)
+    flow = restore_flow(runtime.secrets.lift(written, run_id), runtime.specs)
+    warm_up(flow)
+    return await _host(runs, flow, arguments, Asked(), run_id, wanted)
+
+
+async def _host(runs: Runs, flow: Flow, given: Any, asked: Asked, run_id: str, wanted: Wanted) -> int:
+    host = describe_host(runs.runtime.settings)
+    options = Options(approved_by=approver(wanted.yes), dry_run=asked.dry_run, host=host)
 
     async def begin() -> None:
-        await launch(runs, flow, given, asked, run_id, yes=wanted.yes)
+        await _start(runs, flow, given, asked, id=run_id, task_queue=RUN_QUEUE + run_id, options=options)
         say(f"Run {run_id} started.")
 
     return await Follower(runs, run_id, wanted).follow(host=RUN_QUEUE + run_id, first=begin)
-
-
-async def launch(runs: Runs, flow: Flow, given: Any, asked: Asked, run_id: str, *, yes: bool) -> None:
-    """Starts a run that brings its own worker."""
-    options = Options(approved_by=approver(yes), dry_run=asked.dry_run, host=describe_host(runs.runtime.settings))
-    await _start(runs, flow, given, asked, id=run_id, task_queue=RUN_QUEUE + run_id, options=options)
 
 
 async def start_deployed(runs: Runs, name: str, asked: Asked, wanted: Wanted, *, wait: bool) -> int:

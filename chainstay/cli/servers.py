@@ -1,0 +1,84 @@
+"""Finds and dials MCP servers for the commands that need no Temporal."""
+
+import logging
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from chainstay.activities import gate, links
+from chainstay.activities.call import Link
+from chainstay.activities.catalog import Catalog
+from chainstay.clients.mcp.pool import Pool
+from chainstay.clients.secrets import Secrets
+from chainstay.flow.connection import Connection
+from chainstay.flow.errors import ChainstayError, suggest
+from chainstay.flow.sandbox import ENVIRONMENT
+from chainstay.flow.templates import literal
+from chainstay.nodes import NODES
+from chainstay.settings import Settings
+
+
+class Servers:
+    """Inside `async with`, errors leave without credentials, and sessions are closed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.secrets = Secrets(settings.private_folder("secrets"))
+        self.catalog = Catalog(settings, NODES, self.secrets)
+        self._pool = Pool(settings.private_folder(""), self.secrets.add)
+
+    async def __aenter__(self) -> Self:
+        logging.basicConfig(handlers=[logging.NullHandler()])  # The SDK logs what we report anyway.
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        await self._pool.close()
+        if isinstance(error, ChainstayError):
+            error.message = self.secrets.redact(error.message)
+
+    def find(self, written: str) -> tuple[str, Connection]:
+        """A connection and its name, from a name, a URL or a command line."""
+        shared = self.catalog.connections().connections
+        if written in shared:
+            return written, shared[written]
+        if written.lower().startswith(("http://", "https://")):
+            transport = "sse" if written.partition("?")[0].endswith("/sse") else None
+            return self._typed(written, {"url": literal(written), "transport": transport})
+        known = list(shared)
+        here = Catalog(self.settings.model_copy(update={"flows": Path()}), NODES, self.secrets)
+        for catalog in (self.catalog, here):
+            flows = [(path, loaded.good) for path, loaded in catalog.scan().items() if loaded.good]
+            known += [name for _, flow in flows for name in flow.connections if name not in known]
+            if found := {path: flow.connections[written] for path, flow in flows if written in flow.connections}:
+                return written, _the_one(written, found)
+        try:
+            program, *arguments = shlex.split(written)
+        except ValueError:
+            program = ""
+        if not shutil.which(program):
+            raise ChainstayError(
+                "invalid_input",
+                f"{program or written!r} is not a connection, a URL or a program. "
+                f"{suggest(written, known, 'connections')} --connections and --flows say where to look.",
+            )
+        return self._typed(Path(program).name, {"command": literal(program), "args": list(map(literal, arguments))})
+
+    def link(self, name: str, connection: Connection, given: Any = None) -> Link:
+        return links.resolve(name, connection, {ENVIRONMENT: self.secrets.variable, "input": given or {}})
+
+    async def tools(self, link: Link) -> dict[str, gate.Tool]:
+        return await (await self._pool.session(link.endpoint)).tools()
+
+    def _typed(self, name: str, fields: dict[str, Any]) -> tuple[str, Connection]:
+        self.secrets.learn({"connections": {"typed": fields}})
+        return self.secrets.redact(name), Connection.model_validate(fields)
+
+
+def _the_one(name: str, found: dict[Path, Connection]) -> Connection:
+    first, *others = found.values()
+    if any(each != first for each in others):
+        files = " and ".join(path.name for path in found)
+        message = f"{files} define the connection {name!r} differently. Give its URL or its command line instead."
+        raise ChainstayError("invalid_input", message)
+    return first
