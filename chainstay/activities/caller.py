@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from chainstay.activities import once, rounds, waits
 from chainstay.activities.call import Call, CallContext, HandBackError
 from chainstay.activities.journal import SETTLED, Entry
+from chainstay.activities.metrics import record_call
 from chainstay.activities.outcomes import Outcomes
 from chainstay.activities.runtime import Prepare
 from chainstay.activities.workspace import Workspace
@@ -24,8 +25,8 @@ from chainstay.flow.step import CallStep
 from chainstay.flow.templates import condition
 
 log = logging.getLogger(__name__)
-_ONCE_PATIENCE = 10.0
-"""How long a call waits for another run that is sending the same `once` key."""
+_ONCE_PATIENCE = 300.0
+"""How long others wait for a call that holds a `once` key and has no timeout."""
 
 
 @dataclass(slots=True)
@@ -181,16 +182,14 @@ class Caller:
             preview.withheld += 1
         for name in call.left_out:
             preview.left_out[name] = preview.left_out.get(name, 0) + 1
-        if len(preview.samples) < 3 and "request" in entry:
-            preview.samples.append(waits.sample(entry["request"], entry["i"] if self._work.table else None))
+        waits.add_sample(preview.samples, entry, table=self._work.table)
 
     async def _key_is_free(self, entry: Entry) -> bool:
-        patience = time.monotonic() + _ONCE_PATIENCE
         while not await self.outcomes.recall(entry):
             held = await once.recall(self._work.runtime.blobs, entry["once"])
             if held is None or held.get("call") == entry["key"] or self.outcomes.may_resend(entry):
                 return True
-            if "call" in held and time.monotonic() > patience:
+            if "call" in held and time.time() > held["until"]:
                 self.outcomes.doubt(entry, f"Run {held['run']} sent a call with this `once` key and saw no answer.")
                 break
             await self._work.idle(0.1)
@@ -198,7 +197,7 @@ class Caller:
 
     async def _send(self, slot: Slot, call: Call) -> None:
         entry, work = slot.entry, self._work
-        if call.write and work.pulse.local:
+        if (call.write or call.costly) and not call.delegated and work.pulse.local:
             raise HandBackError
         if call.connect:
             await call.connect()
@@ -214,17 +213,23 @@ class Caller:
             self.jobs.append(self.outcomes.delegate(entry, slot.page, await call.send(), resumable=call.resumable))
             return
         timeout = (self._step.timeout or call.timeout) if call.timed else None
+        code: str | None = "cancelled"
         try:
             async with asyncio.timeout(timeout):
                 output = await call.send()
+            code = None
         except TimeoutError:
+            code = "timeout"
             raise NoAnswerError("timeout", f"No answer within {timeout:g} s. A longer `timeout` may help.") from None
         except ChainstayError as error:
+            code = error.code
             if call.link and error.code == "rate_limited":
                 await work.runtime.controls.slow_down(call.link, getattr(error, "retry_after", None) or 1.0)
             raise
         finally:
             entry["seconds"] = round(time.time() - entry["at"], 4)
+            if call.audited and {"connection", "tool"} <= call.request.keys():
+                record_call(call.request["connection"], call.request["tool"], entry["seconds"], code)
         await self.outcomes.succeeded(entry, output)
 
     async def _cleared(self, slot: Slot, call: Call) -> bool:
@@ -232,6 +237,9 @@ class Caller:
         entry, work = slot.entry, self._work
         while call.link:
             await work.hold(call.link, write=call.write)
+            await work.declared()
+            if work.edited:
+                raise HandBackError  # The next batch gates the call afresh.
             if not (delay := await work.runtime.controls.turn(call.link)):
                 break
             await work.idle(delay)
@@ -243,9 +251,12 @@ class Caller:
         try:
             if (call.write or not work.pulse.fresh) and not await work.pulse.fence(entry["i"]):
                 return False
-            if "once" in entry and (call.write or call.delegated) and not await self.outcomes.claim(entry):
+            claims = "once" in entry and (call.write or call.delegated)
+            if claims and not await self.outcomes.claim(entry, self._step.timeout or call.timeout or _ONCE_PATIENCE):
                 await self._unsend(slot)
                 raise HandBackError  # Another run took the key just now; the next batch waits for its outcome.
+            if call.link and not await work.runtime.controls.depart(call.link):
+                return False
         except asyncio.CancelledError:
             await self._unsend(slot)
             raise

@@ -40,6 +40,7 @@ class Catalog:
         self._folder = settings.flows.resolve()
         self._connections_file = settings.connections.resolve()
         self._specs = specs
+        self._model = settings.model
         self._secrets = secrets
         self._flows: dict[Path, Loaded[Flow]] = {}
         self._files: dict[Path, FlowFile] = {}
@@ -145,7 +146,7 @@ class Catalog:
 
     def _read_flow(self, path: Path) -> Flow:
         self._files.pop(path, None)
-        file = self._files[path] = read_flow(path, self._specs)
+        file = self._files[path] = read_flow(path, self._specs, self._model)
         written = store_flow(file.checked())
         self._secrets.learn(written)
         return restore_flow(self._secrets.lift(written, str(path)), self._specs)

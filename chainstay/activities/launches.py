@@ -3,8 +3,11 @@
 import asyncio
 from typing import Any
 
+from temporalio import activity
+
 from chainstay.activities.catalog import store_flow
 from chainstay.activities.runtime import Runtime
+from chainstay.activities.stamps import stamp
 from chainstay.clients.blobs import run_folder
 from chainstay.clients.values import Values
 from chainstay.flow import graph
@@ -86,6 +89,8 @@ async def begin(runtime: Runtime, start: Start) -> State:
     else:
         launch = await _verified(runtime, start)
     run = launch.run
+    if run.journal == run.root:
+        await stamp(activity.client(), runtime.blobs, run.journal, run.id)
     run.started_at = run.started_at or start.started_at
     recorded = await runtime.recorded(run)
     flow = recorded.flow

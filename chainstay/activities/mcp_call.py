@@ -1,13 +1,14 @@
 """Calls one MCP tool."""
 
+import math
 import time
 from typing import TYPE_CHECKING, Any
 
 from chainstay.activities import gate
 from chainstay.activities.call import Call, CallContext, Link
 from chainstay.flow.data import as_text, dumps, is_list, kind_of, loads
-from chainstay.flow.exact_json import parsed_or_text
 from chainstay.flow.errors import ChainstayError, suggest
+from chainstay.flow.exact_json import parsed_or_text
 from chainstay.flow.schemas import Schema
 from chainstay.flow.templates import Scope, render, uses_data
 from chainstay.nodes.mcp_call import McpCall
@@ -42,8 +43,11 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
     gate.check_allowed(link, name)
     rendered = await context.compute(_render_arguments, step.arguments)
     session = await work.runtime.sessions.current(link, work.batch)
+    first_row = work.table and work.relisted == -math.inf  # A table is checked against the schema as it is now.
+    if first_row:
+        work.relisted = time.monotonic()
     try:
-        tool, arguments, left_out = _fit(step, context, link, await session.tools(), name, rendered)
+        tool, arguments, left_out = _fit(step, context, link, await session.tools(refresh=first_row), name, rendered)
     except ChainstayError as error:
         # The listing may be older than the tool. A table of bad rows asks only now and then.
         if (

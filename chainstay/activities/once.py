@@ -3,6 +3,7 @@
 A write claims its key before it is sent, so that neither an overlapping run nor the run after a crash sends it too.
 """
 
+import time
 from typing import Any
 
 from chainstay.clients.blobs import Blobs
@@ -18,13 +19,14 @@ def once_key(flow: str, step: str, value: Any) -> str:
 
 
 async def recall(blobs: Blobs, key: str) -> dict[str, Any] | None:
-    """`{output}` after a success; `{call, run}` while a call holds the key."""
+    """`{output}` after a success; `{call, run, until}` while a call holds the key."""
     content = await blobs.find(key)
     return None if content is None else loads(content)
 
 
-async def claim(blobs: Blobs, key: str, call: str, run: str, *, take_over: bool) -> bool:
-    content = dumps({"call": call, "run": run})
+async def claim(blobs: Blobs, key: str, call: str, run: str, seconds: float, *, take_over: bool) -> bool:
+    """Others wait `seconds` for the outcome before they take it to be unknown."""
+    content = dumps({"call": call, "run": run, "until": time.time() + seconds})
     if take_over:
         await blobs.put(key, content, durable=True)
     return take_over or await blobs.create(key, content)

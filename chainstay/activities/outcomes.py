@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from chainstay.activities import once, waits
 from chainstay.activities.journal import SETTLED, Entry
+from chainstay.activities.metrics import record_tokens
 from chainstay.activities.workspace import Workspace
 from chainstay.clients.values import serialise
 from chainstay.flow import limits
@@ -168,12 +169,14 @@ class Outcomes:
     def may_resend(self, entry: Entry) -> bool:
         return entry.get("decision", {}).get("action") == "retry"
 
-    async def claim(self, entry: Entry) -> bool:
+    async def claim(self, entry: Entry, seconds: float) -> bool:
         if self._batch.run.options.dry_run or (entry["write"] and not entry["unsafe"] and not entry.get("job")):
             return True
         held = await once.recall(self._blobs, entry["once"]) or {}
         take_over = "call" in held and (held["call"] == entry["key"] or self.may_resend(entry))
-        return await once.claim(self._blobs, entry["once"], entry["key"], self._batch.run.id, take_over=take_over)
+        return await once.claim(
+            self._blobs, entry["once"], entry["key"], self._batch.run.id, seconds, take_over=take_over
+        )
 
     async def release(self, entry: Entry) -> None:
         # A stale worker would release the claim of the attempt that replaced it.
@@ -195,6 +198,7 @@ class Outcomes:
 
     def _spend(self, entry: Entry, usage: dict[str, int] | None) -> None:
         if usage:
+            record_tokens(self._batch.run.flow, usage)
             entry["usage"] = add_counts(entry.get("usage", {}), usage)
 
     def _fail(self, entry: Entry, code: str, message: str, details: dict[str, Any] | None = None) -> None:

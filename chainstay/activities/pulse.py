@@ -27,7 +27,7 @@ class Pulse:
         self.progress: dict[str, Any] = {}
         self.stale = False
         self.cancelled = False
-        self._confirmed = time.time()
+        self._confirmed = self._info.started_time.timestamp()  # The task may have sat in a stalled worker.
         self._calls: list[int] = []
         self._next: asyncio.Task[bool] | None = None
         self._turn = asyncio.Lock()
@@ -53,9 +53,9 @@ class Pulse:
             await asyncio.sleep(_TICK)
             await self._flush()
 
-    async def fence(self, call: int) -> bool:
+    async def fence(self, *calls: int) -> bool:
         """Stores the journal, then has Temporal confirm that this attempt still stands. Callers share one round."""
-        self._calls.append(call)
+        self._calls += calls
         self._next = self._next or asyncio.create_task(self._confirm())
         return await asyncio.shield(self._next)
 

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import time
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, cast
@@ -14,7 +15,7 @@ from chainstay.activities.journal import SETTLED, Entry
 from chainstay.activities.single import SHORT_WAIT
 from chainstay.activities.workspace import SLICE_SECONDS, Workspace
 from chainstay.clients.values import Table
-from chainstay.flow.data import dumps
+from chainstay.flow.data import dumps, shorten
 from chainstay.flow.messages import Report
 from chainstay.flow.record import Failure, total_tokens
 from chainstay.flow.step import CallStep
@@ -59,7 +60,7 @@ class Sweep:
         self.wake_at = 0.0
         self.failures = 0
         self.failure: dict[str, Any] | None = None
-        self.problems: list[str] = []
+        self._problems: list[tuple[int, str]] = []
         self.halt: Failure | None = None
         self.cut_short = False
         self.handed_back: Report | None = None
@@ -71,6 +72,10 @@ class Sweep:
             done=counts.succeeded + counts.failed + counts.skipped,
             failed=counts.failed,
         )
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"row {row}: {shorten(message, 600)}" for row, message in self._problems]
 
     async def run(self) -> None:
         lanes = 1 if self._step.first_only else self._step.concurrency
@@ -104,7 +109,8 @@ class Sweep:
         if self._first is not None and self._first is not slot.entry:
             return await self._caller.cover(slot, self._first, checking=self._checking)
         await self._caller.advance(slot, checking=self._checking)
-        if self._step.first_only and "digest" in slot.entry:
+        passed_over = slot.entry["state"] == "skipped" and "digest" not in slot.entry
+        if self._step.first_only and not passed_over:
             self._first = slot.entry
         return None
 
@@ -180,8 +186,8 @@ class Sweep:
         error = entry["error"]
         self.failures += 1
         self.failure = self.failure or error
-        if len(self.problems) < _PROBLEMS_SHOWN:
-            self.problems.append(f"row {entry['i'] + 1}: {error['message']}")
+        insort(self._problems, (entry["i"] + 1, error["message"]))
+        del self._problems[_PROBLEMS_SHOWN:]
         unreachable = error["code"] in ("auth", "connection")
         self._streak = self._streak + 1 if unreachable else 0
         if self._streak >= BREAKER:
@@ -195,7 +201,9 @@ class Sweep:
         work, page = self._work, self._open[number]
         finished = not self._checking and all(entry["state"] in SETTLED for entry in page.entries)
         # A page that stops the step stays open, so that the pass after a crash stops at it too.
-        if finished and (self._step.continue_on_error or not self.failure):
+        finished = finished and (self._step.continue_on_error or not self.failure)
+        # A worker that wakes from a stall must not publish its view of a page that another has taken over.
+        if finished and (work.pulse.fresh or await work.pulse.fence()):
             await work.journal.flush()
             done = await asyncio.to_thread(pages.write_page, work.values, self._step, page.items, page.entries)
             if not (self._step.first_only and len(self._source.pages) > 1 and self._holds_first(page)):

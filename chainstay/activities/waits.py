@@ -1,5 +1,6 @@
 """Calls that wait for a person: parking them, and acting on what the person decides."""
 
+from bisect import insort
 from typing import Any
 
 from chainstay.activities.journal import Entry, EntryState
@@ -59,8 +60,7 @@ class Waits:
             wait = Wait(id=entry["wait"], kind=KINDS[entry["state"]], step=self._batch.step, count=0, **entry["ask"])
             self._found[wait.id] = wait
         wait.count += 1
-        if len(wait.calls) < _SAMPLES and "request" in entry:
-            wait.calls.append(sample(entry["request"], entry["i"] if self._table else None))
+        add_sample(wait.calls, entry, table=self._table)
 
     def all(self) -> list[Wait]:
         return [wait.model_copy(update={"message": self._describe(wait)}) for wait in self._found.values()]
@@ -73,11 +73,16 @@ class Waits:
         return "\n".join(lines)
 
 
-def sample(request: dict[str, Any], index: int | None) -> dict[str, Any]:
-    shown = request if index is None else {"row": index + 1, **request}
-    if len(dumps(request)) > _SAMPLE_BYTES:  # The memo is small; `audit` has them whole.
-        return {key: value if key == "row" else shorten(value, _SAMPLE_BYTES) for key, value in shown.items()}
-    return shown
+def add_sample(samples: list[dict[str, Any]], entry: Entry, *, table: bool) -> None:
+    """Keeps the first few rows, in whatever order they come."""
+    row = entry["i"] + 1
+    if "request" not in entry or (len(samples) == _SAMPLES and row > samples[-1].get("row", 0)):
+        return
+    shown = entry["request"]
+    if len(dumps(shown)) > _SAMPLE_BYTES:  # The memo is small; `audit` has them whole.
+        shown = {key: shorten(value, _SAMPLE_BYTES) for key, value in shown.items()}
+    insort(samples, {"row": row, **shown} if table else shown, key=lambda sample: sample.get("row", 0))
+    del samples[_SAMPLES:]
 
 
 def describe_call(call: dict[str, Any]) -> str:

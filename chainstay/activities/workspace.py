@@ -54,6 +54,8 @@ class Workspace:
         self.began = time.monotonic()
         self.relisted = -math.inf
         """When a call last had its server list the tools again."""
+        self.edited = False
+        """A connection has changed since the batch began."""
         self._heavy = self._is_heavy()
         self._links: dict[str | int, Link] = {}
         self._declared = (-math.inf, Connections())
@@ -72,7 +74,9 @@ class Workspace:
     async def declared(self) -> Connections:
         """The connections and accounts in force. An edit applies within a second, even in the middle of a table."""
         if time.monotonic() - self._declared[0] > _POLICY_SECONDS:
-            self._declared = (time.monotonic(), await asyncio.to_thread(self._read_declared))
+            before, found = self._declared, await asyncio.to_thread(self._read_declared)
+            self.edited |= before[0] > -math.inf and found != before[1]
+            self._declared = (time.monotonic(), found)
             self._links.clear()
         return self._declared[1]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, nodes
+from jinja2.filters import sync_do_sum as do_sum
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
@@ -48,10 +49,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals = {name: self.globals[name] for name in ("range", "dict", "namespace")}
         self.filters = {
             **filters.FILTERS,
+            "sum": self._sum,
             "_method": filters.method,
             "_paced": budget.paced,
             "_authored": Authored,
         }
+
+    def _sum(self, items: Any, attribute: str | None = None, start: Any = 0) -> Any:
+        """Adding up lists takes quadratic time, so it is paced."""
+        return do_sum(self, budget.paced(items), attribute, start)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, LoopContext | Namespace) or hasattr(type(obj), "_fields"):
@@ -63,6 +69,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return obj  # So that `a.b.c | default(...)` covers a missing `b`.
         found = lookup(obj, argument)
         return self.undefined(obj=obj, name=argument) if found is MISSING else found
+
+    def call_filter(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        budget.spend()  # `map` comes here for each item.
+        return super().call_filter(name, value, *args, **kwargs)
+
+    def call_test(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        budget.spend()
+        return super().call_test(name, value, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):

@@ -28,7 +28,17 @@ def _url_part(value: Any) -> str:
 
 _TEXT = Sandbox(filters.text)
 _URL = Sandbox(_url_part)
-_FAILURES = (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
+_FAILURES = (
+    jinja2.TemplateError,
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RecursionError,
+    SyntaxError,
+    MemoryError,
+)
 
 
 class Template:

@@ -51,11 +51,10 @@ class Units:
             working: dict[str, asyncio.Task[None]] = {}
             try:
                 progress.outcome = await self._drive(unit, progress, working)
-            except ActivityError as error:
+            except (ActivityError, StoppedError) as error:
                 self.run.stop(failure_of(error, unit.step.id))
-                raise StoppedError from None
-            finally:
                 await asyncio.gather(*working.values(), return_exceptions=True)
+                raise StoppedError from None
             self.run.state.wrote |= progress.outcome.wrote
             self.run.spend(unit.step.id, progress.outcome.usage)
         return progress.outcome

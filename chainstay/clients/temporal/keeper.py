@@ -39,6 +39,8 @@ TUNING: dict[str, object] = {
     "system.enableEagerWorkflowStart": True,
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
+    # A stalled worker's open polls each swallow a task until they expire, by default after a minute.
+    "matching.longPollExpirationInterval": "8s",
     # Retrying a run uses its id again at once.
     "history.workflowIdReuseMinimalInterval": "0s",
     # These limits protect a cluster's tenants from each other, and here there is one.
