@@ -12,7 +12,7 @@ from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfig
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker, WorkerConfig
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from chainstay.activities.registry import all_activities
 from chainstay.activities.runtime import NodeType, Runtime
@@ -32,6 +32,8 @@ TUNING: dict[str, Any] = {
     "max_heartbeat_throttle_interval": timedelta(milliseconds=500),
     # After a worker dies, its runs wait this long for it before another takes them.
     "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
+    # Each open poll of a stalled worker swallows one retry.
+    "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
     # A worker that is told to stop lets its calls in flight finish, however long their steps allow.
     "graceful_shutdown_timeout": timedelta(days=1),
 }

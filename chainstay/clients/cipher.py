@@ -24,6 +24,8 @@ class Cipher:
                 "Make one with `openssl rand -base64 32`.",
             )
         self._keys = [AESGCM(sha256(key.encode()).digest()) for key in texts]
+        self.fingerprint = sha256(b"fingerprint:" + texts[0].encode()).hexdigest()[:16] if texts else "plain"
+        """Names the key that encrypts, without giving it away."""
 
     def __bool__(self) -> bool:
         return bool(self._keys)

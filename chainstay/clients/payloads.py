@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any
 
 from temporalio.api.common.v1 import Payload
 from temporalio.contrib.pydantic import PydanticPayloadConverter
@@ -11,6 +13,7 @@ from temporalio.converter import (
     DefaultPayloadConverter,
     ExternalStorage,
     PayloadCodec,
+    PayloadConverter,
     StorageDriver,
     StorageDriverClaim,
     StorageDriverRetrieveContext,
@@ -20,6 +23,7 @@ from temporalio.converter import (
 from chainstay.clients.blobs import Blobs, run_folder
 from chainstay.clients.cipher import Cipher
 from chainstay.flow.data import digest
+from chainstay.flow.record import Message
 
 _ENCODING = b"binary/chainstay-encrypted"
 
@@ -72,13 +76,39 @@ class _Driver(StorageDriver):
         return list(map(Payload.FromString, await self._blobs.get_all([claim.claim_data["key"] for claim in claims])))
 
 
+def _is_ours(value: Any) -> bool:
+    return isinstance(value, Message) or (isinstance(value, list) and len(value) == 1 and _is_ours(value[0]))
+
+
+def _payload_converter(base: type[PayloadConverter]) -> type[PayloadConverter]:
+    if base in (DefaultPayloadConverter, PydanticPayloadConverter):
+        return PydanticPayloadConverter
+    ours = PydanticPayloadConverter()
+
+    # A subclass, so that it keeps whatever else the owner's does, such as taking a serialization context.
+    class Converter(base):  # type: ignore[valid-type,misc]
+        """Chainstay's messages go through pydantic, and the owner's values through the owner's converter."""
+
+        def to_payloads(self, values: Sequence[Any]) -> list[Payload]:
+            theirs = super()
+            return [(ours if _is_ours(value) else theirs).to_payloads([value])[0] for value in values]
+
+        def from_payloads(self, payloads: Sequence[Payload], type_hints: list[type] | None = None) -> list[Any]:
+            values = []
+            for payload, hint in zip(payloads, chain(type_hints or (), repeat(None)), strict=False):
+                converter = ours if isinstance(hint, type(Message)) and issubclass(hint, Message) else super()
+                values += converter.from_payloads([payload], [hint] if hint else None)
+            return values
+
+    return Converter
+
+
 def data_converter(blobs: Blobs, base: DataConverter | None = None) -> DataConverter:
     """Adds what Chainstay needs to a converter, keeping what its owner has customised."""
     base = base or DataConverter.default
-    converter = base.payload_converter_class
     return dataclasses.replace(
         base,
-        payload_converter_class=PydanticPayloadConverter if converter is DefaultPayloadConverter else converter,
+        payload_converter_class=_payload_converter(base.payload_converter_class),
         payload_codec=(None if blobs.cipher else base.payload_codec) or _Codec(blobs.cipher, base.payload_codec),
         failure_converter_class=(
             DefaultFailureConverterWithEncodedAttributes if blobs.cipher else base.failure_converter_class

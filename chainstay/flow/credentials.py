@@ -31,7 +31,7 @@ _PLAIN_TOKEN = re.compile(r".{,11}|0x[0-9a-fA-F]{40}")
 """An argument called just `token` is as often a word, a ticker or a coin's address."""
 _IDENTIFIER = re.compile(r"(?<!session)(?:^|_)(?:id|uuid|tenant|org|organization|workspace|project|version|model|sha)$")
 _COLLECTION = re.compile(r"(?:account|org|organization|project|team|tenant|workspace)s?")
-_SERVER_FIELDS = {"connections", "accounts", "connection", "servers", "headers", "url"}
+_SERVER_FIELDS = {"api_key", "connections", "accounts", "connection", "servers", "headers", "url"}
 _DATA_FIELDS = {"arguments", "body"}
 _NOT_SENT = {"values", "with", "output", "inputs", "output_schema", "origin"}
 
