@@ -10,6 +10,7 @@ from jinja2.filters import FILTERS as JINJA
 
 from chainstay.flow import budget
 from chainstay.flow.data import MISSING, Row, as_text, dumps, is_list, kind_of, loads
+from chainstay.flow.exact_json import parsed_or_text
 
 MOST_ITEMS = 1_000_000
 
@@ -81,6 +82,41 @@ def _bounded(function: Callable[..., Any], most: int) -> Callable[..., Any]:
     return bounded
 
 
+def _merge(*objects: Any) -> dict[str, Any]:
+    """One object with the keys of all; a later one wins. What is no object, such as a skipped step, adds none."""
+    return {key: item for each in map(plain, objects) if isinstance(each, dict) for key, item in each.items()}
+
+
+def _size(value: Any) -> Any:
+    """JavaScript's `.length`: an object's own key of that name comes first, and null has none."""
+    if isinstance(value, dict) and "length" in value:
+        return value["length"]
+    return None if value is None else len(value)
+
+
+def _contains(value: Any, item: Any) -> bool:
+    return value is not None and (text(item) if isinstance(value, str) else item) in value
+
+
+def _flatten(items: Iterable[Any]) -> list[Any]:
+    flat: list[Any] = []
+    for item in budget.paced(items):
+        flat += item if is_list(item) else [item]
+        budget.allow(len(flat), MOST_ITEMS)
+    return flat
+
+
+def _tool_text(output: dict[str, Any]) -> str:
+    """An `mcp_call`'s whole answer as text: a line for each block, with those that are not text as JSON."""
+    blocks = [block["text"] if block.get("type") == "text" else block for block in output["content"]]
+    return join(blocks or [output["result"]], "\n")
+
+
+def _on_object(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The null of a skipped step stays null."""
+    return lambda value, *args: None if value is None else function(dict(value), *args)
+
+
 _KEPT = (
     "abs count dictsort e escape first groupby items last length list map max min reject rejectattr reverse select "
     "selectattr sort sum truncate unique urlencode"
@@ -89,19 +125,29 @@ FILTERS: dict[str, Callable[..., Any]] = {
     **{name: JINJA[name] for name in _KEPT.split()},
     **{name: _on_text(JINJA[name]) for name in ("capitalize", "lower", "striptags", "title", "trim", "upper")},
     "batch": _bounded(JINJA["batch"], MOST_ITEMS),
+    "compact": _on_object(lambda value: {key: item for key, item in value.items() if item is not None}),
+    "contains": _contains,
     "d": _default,
     "default": _default,
+    "flatten": _flatten,
     "float": partial(_number, float),
     "format": lambda pattern, *values: percent(pattern, values),
     "fromjson": _on_text(loads),
     "indent": _on_text(_bounded(JINJA["indent"], 100)),
     "int": partial(_number, int),
     "join": join,
+    "merge": _merge,
+    "only": _on_object(lambda value, *keys: {key: value[key] for key in keys if key in value}),
+    "parsed": lambda value: parsed_or_text(value) if isinstance(value, str) else value,
     "replace": _on_text(replace),
     "round": _bounded(JINJA["round"], 100),
+    "size": _size,
     "split": _on_text(str.split),
     "string": text,
+    "text": _on_text(str),
+    "text_values": _on_object(lambda value: {key: text(item) for key, item in value.items()}),
     "tojson": lambda value: dumps(plain(value)).decode(),
+    "tool_text": _tool_text,
 }
 
 _TEXT_METHODS = (

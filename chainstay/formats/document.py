@@ -1,14 +1,15 @@
 """A YAML or JSON file as plain data, with the line of each part."""
 
 import json
+import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from chainstay.flow import limits
 from chainstay.flow.checks import Keys, Problem
@@ -16,7 +17,10 @@ from chainstay.flow.errors import ChainstayError
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS |= {spelling: value for word, value in _WORDS.items() for spelling in (word.title(), word.upper())}
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_JSON_TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[^\s,\[\]{}]+|[\[\]{}]')
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_INDENT = "Indent with spaces, line up the keys of one mapping, and quote text that holds `: ` or ` #`."
 _QUOTE = 'Put quotes round a value that starts with {{, or that has ${...} inside [ ] or { }: key: "{{ x }}".'
 
 
@@ -52,7 +56,9 @@ def read_document(path: Path) -> Document:
     except OSError as error:
         raise ChainstayError("invalid_flow", f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > limits.FILE_BYTES:
-        raise ChainstayError("invalid_flow", f"{path}: larger than the limit of {limits.FILE_BYTES:,} bytes.")
+        raise ChainstayError(
+            "invalid_flow", f"{path}: larger than the limit of {limits.FILE_BYTES:,} bytes. Move data to a table."
+        )
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -75,15 +81,45 @@ def parse_document(text: str, path: Path) -> Document:
 
 def _parse_json(text: str, document: Document) -> None:
     try:
-        data = json.loads(text, parse_constant=str)
+        document.data = json.loads(text, parse_constant=str, parse_float=_plain_float)
     except json.JSONDecodeError as error:
-        raise _MalformedError(error.lineno, f"not valid JSON: {error.msg} at column {error.colno}.") from None
-    except (RecursionError, ValueError):
-        raise _MalformedError(1, f"nested more than {limits.NESTING} deep, or has too long a number.") from None
-    # YAML's parser adds the lines and applies the limits; JSON's has the last word on the values.
-    with suppress(YAMLError):
-        _Builder(document).build(re.sub(r"[^\n -~]", lambda m: " " if m[0] in "\t\r" else ascii(m[0])[2:-1], text))
-    document.data = data
+        message = (
+            f"not valid JSON: {error.msg} at column {error.colno}. Check the commas and quotes; JSON has no comments."
+        )
+        raise _MalformedError(error.lineno, message) from None
+    except RecursionError:
+        pass  # The pass below finds the line.
+    except ValueError:
+        raise _MalformedError(1, "a number is too long. Put quotes round it.") from None
+    _locate_json(text, document.lines)
+
+
+def _plain_float(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def _locate_json(text: str, lines: dict[Keys, int]) -> None:
+    """Adds the lines, and refuses what JSON's parser lets by. The text is known to be JSON."""
+    at: list[Any] = []
+    line, position = 1, 0
+    for token in _JSON_TOKEN.finditer(text):
+        line += text.count("\n", position, token.start())
+        position = token.start()
+        string = token[1] and _whole_characters(json.loads(token[1]), line)
+        if token[0] in ("]", "}"):
+            at.pop()
+        elif token[2]:
+            at[-1] = string
+            if tuple(at) in lines:
+                raise _twice(string, line)
+            lines[tuple(at)] = line
+        else:
+            if at and isinstance(at[-1], int):
+                at[-1] += 1
+            lines.setdefault(tuple(at), line)
+            _check_limits(len(lines), len(at), line)
+            if token[0] in ("[", "{"):
+                at.append(-1 if token[0] == "[" else "")
 
 
 def _parse_yaml(text: str, document: Document) -> None:
@@ -92,10 +128,15 @@ def _parse_yaml(text: str, document: Document) -> None:
     except MarkedYAMLError as error:
         line = error.problem_mark.line
         source = "".join(text.splitlines()[line : line + 1])
-        remedy = _QUOTE if "{{" in source or "${" in source else "Indent with spaces." if "\t" in source else ""
-        raise _MalformedError(line + 1, f"not valid YAML: {error.problem}. {remedy}".strip()) from None
-    except (YAMLError, AssertionError, ValueError) as error:
-        raise _MalformedError(1, f"not valid YAML: {str(error).splitlines()[0]}.") from None
+        remedy = _QUOTE if "{{" in source or "${" in source else _INDENT
+        raise _MalformedError(line + 1, f"not valid YAML: {error.problem}. {remedy}") from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise _MalformedError(
+            line, f"not valid YAML: it holds the control character {error.character:#x}. Remove it."
+        ) from None
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+        raise _MalformedError(1, f"not valid YAML: {str(error).splitlines()[0]}. Correct it.") from None
 
 
 class _Builder:
@@ -132,7 +173,7 @@ class _Builder:
         size, deepest, self._deepest = self._size, self._deepest, 0
         self._grow(1 + len(getattr(event, "value", "")) // 50, len(at), line)
         if isinstance(event, events.ScalarEvent):
-            value = event.value if event.style or event.tag else _plain(event.value)
+            value = _whole_characters(event.value, line) if event.style or event.tag else _plain(event.value)
         elif isinstance(event, events.SequenceStartEvent):
             value = [self._value(item, (*at, index)) for index, item in enumerate(self._children())]
         else:
@@ -148,29 +189,51 @@ class _Builder:
 
     def _mapping(self, at: Keys) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
+        merges = False
         for key in self._children():
             line = key.start_mark.line + 1
             if not isinstance(key, events.ScalarEvent):
                 raise _MalformedError(line, f"a key must be plain text. {_QUOTE}")
-            if key.value in mapping:
-                raise _MalformedError(line, f"the key {key.value!r} appears twice. Remove one.")
-            self._document.lines[(*at, key.value)] = line
-            mapping[key.value] = self._value(next(self._events), (*at, key.value))
-        merged = mapping.pop("<<", [])
+            name = _whole_characters(key.value, line)
+            if name in mapping:
+                raise _twice(name, line)
+            self._document.lines[(*at, name)] = line
+            mapping[name] = self._value(next(self._events), (*at, name))
+            merges |= name == "<<" and not key.style
+        merged = mapping.pop("<<") if merges else []
         for other in merged if isinstance(merged, list) else [merged]:
             if not isinstance(other, dict):
-                raise _MalformedError(self._document.line((*at, "<<")), "`<<` merges mappings only.")
+                raise _MalformedError(
+                    self._document.line((*at, "<<")), "`<<` merges mappings only. Give it an alias of one."
+                )
             mapping = {**other, **mapping}
         return mapping
 
     def _grow(self, size: int, depth: int, line: int) -> None:
         self._size += size
         self._deepest = max(self._deepest, depth)
-        if self._size > limits.FILE_VALUES:
-            raise _MalformedError(line, f"more than the limit of {limits.FILE_VALUES:,} values, aliases expanded.")
-        if depth > limits.NESTING:
-            raise _MalformedError(line, f"nested more than the limit of {limits.NESTING} deep.")
+        _check_limits(self._size, depth, line)
 
 
 def _plain(text: str) -> Any:
-    return json.loads(text) if _NUMBER.fullmatch(text) else _WORDS.get(text, text)
+    return json.loads(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else _WORDS.get(text, text)
+
+
+def _whole_characters(text: str, line: int) -> str:
+    """Escapes may spell a character as two halves, which YAML's parser does not join, or as only one."""
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16") if _HALF_CHARACTER.search(text) else text
+    except UnicodeError:
+        raise _MalformedError(line, "a \\u escape gives half a character. Write the character itself.") from None
+
+
+def _check_limits(values: int, depth: int, line: int) -> None:
+    if values > limits.FILE_VALUES:
+        message = f"more than the limit of {limits.FILE_VALUES:,} values, aliases expanded. Move data to a table."
+        raise _MalformedError(line, message)
+    if depth > limits.NESTING:
+        raise _MalformedError(line, f"nested more than the limit of {limits.NESTING} deep. Flatten it.")
+
+
+def _twice(key: str, line: int) -> _MalformedError:
+    return _MalformedError(line, f"the key {key!r} appears twice. Remove one.")

@@ -1,0 +1,1 @@
+"""Heym's workflows."""

@@ -1,0 +1,1 @@
+"""RuleGo's rule chains."""
