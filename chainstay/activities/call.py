@@ -98,9 +98,9 @@ class CallContext:
     async def text(self, written: Any) -> str:
         return await self.work.compute(render_text, written, self.scope)
 
-    async def link(self, written: str | Connection) -> Link:
-        """A declared, active connection, once it is not paused."""
-        return await self.work.link(written, self.scope)
+    async def link(self, written: str | Connection, tool: str | None = None) -> Link:
+        """A declared, active connection that allows the tool, once it is not paused."""
+        return await self.work.link(written, self.scope, tool)
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         said = self.work.runtime.secrets.redact(message or "")[:200]

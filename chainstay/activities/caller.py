@@ -106,8 +106,8 @@ class Caller:
         """False if there is nothing to record."""
         entry, work = slot.entry, self._work
         before = entry.get("before")
-        if before and (self._batch.replay or (before.get("write") and not before.get("resumable"))):
-            differs = not self._batch.replay and await self.fingerprint(slot) not in (None, before.get("digest"))
+        if before and before.get("write") and not before.get("resumable"):
+            differs = await self.fingerprint(slot) not in (None, before.get("digest"))
             return self.outcomes.keep(entry, differs=differs)
         context = self._context(slot)
         if slot.row is not MISSING and not await self._wants(context):

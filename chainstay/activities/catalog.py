@@ -68,7 +68,7 @@ class Catalog:
         return {loaded.good.name: loaded.good for loaded in self.scan().values() if loaded.good and not loaded.error}
 
     def named(self, name: str) -> Flow:
-        return self.at(self._path_of(name))
+        return self.at(self.path_of(name))
 
     def at(self, path: Path) -> Flow:
         """The flow in a file, once everything that it names is found to exist."""
@@ -91,7 +91,7 @@ class Catalog:
                 waiting.append(found[name])
         return dict(sorted(found.items()))
 
-    def _path_of(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         scanned = self.scan()
         names = {path: self._name(path, loaded) for path, loaded in scanned.items()}
         paths = [path for path in scanned if names[path] == name]
@@ -118,7 +118,7 @@ class Catalog:
                         yield Problem(("steps", index, "connection"), unknown_connection(name, known))
             for name in set(step.flows_used()) - {flow.name}:
                 try:
-                    self._path_of(name)
+                    self.path_of(name)
                 except ChainstayError as error:
                     yield Problem(("steps", index, "flow"), error.message)
 

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from pydantic import ValidationError
 from temporalio import activity
 
 from chainstay.activities.catalog import store_flow
@@ -48,14 +49,20 @@ def checked_input(flow: Flow, given: Any, *, has_rows: bool) -> Any:
     return {name: schema["default"] for name, schema in flow.inputs.items() if "default" in schema} | converted
 
 
+def split_rows(flow: Flow, given: Any) -> tuple[Any, Any]:
+    """The input, and the table that a list named `rows` in it stands for."""
+    if isinstance(given, dict) and "rows" not in (flow.inputs or {}) and is_list(given.get("rows")):
+        return given if flow.inputs is None else {k: v for k, v in given.items() if k != "rows"}, given["rows"]
+    return given, None
+
+
 async def prepare_launch(
     runtime: Runtime, flow: Flow, run_id: str, token: str, given: Any, rows: Any = None, options: Options | None = None
 ) -> Launch:
     """Records the flow, its sub-flows and the input. `token` tells this run from any other that has had its id."""
     journal = f"{run_folder(run_id)}/{token}"
-    if rows is None and isinstance(given, dict) and "rows" not in (flow.inputs or {}) and is_list(given.get("rows")):
-        rows = given["rows"]
-        given = given if flow.inputs is None else {name: value for name, value in given.items() if name != "rows"}
+    if rows is None:
+        given, rows = split_rows(flow, given)
 
     def record() -> tuple[Any, bytes]:
         flows = runtime.catalog.with_sub_flows(flow)
@@ -127,8 +134,14 @@ def _alone(runtime: Runtime, start: Start) -> Flow | None:
     used = given.get("connections") or [given.get("connection", "")]
     if not all(isinstance(name, str) for name in used):
         raise ChainstayError("invalid_input", "Workflow input cannot define a connection. Give the name of one.")
-    step = {"id": start.flow, "type": start.flow, **{name: f"{{{{ input.{name} }}}}" for name in sorted(given)}}
-    return restore_flow({"name": start.flow, "steps": [step]}, runtime.specs)
+    fields = {name: given[name] if name in spec.verbatim else f"{{{{ input.{name} }}}}" for name in sorted(given)}
+    try:
+        return restore_flow(
+            {"name": start.flow, "steps": [{"id": start.flow, "type": start.flow, **fields}]}, runtime.specs
+        )
+    except ValidationError as error:
+        problems = "; ".join(each["msg"] for each in error.errors())
+        raise ChainstayError("invalid_input", f"The input of {start.flow} does not fit: {problems}") from None
 
 
 async def _verified(runtime: Runtime, start: Start) -> Launch:

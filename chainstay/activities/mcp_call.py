@@ -38,9 +38,8 @@ class Schemas:
 
 async def prepare(step: McpCall, context: CallContext) -> Call:
     work = context.work
-    link = await context.link(step.connection)
     name = await context.text(step.tool)
-    gate.check_allowed(link, name)
+    link = await context.link(step.connection, name)
     rendered = await context.compute(_render_arguments, step.arguments)
     session = await work.runtime.sessions.current(link, work.batch)
     first_row = work.table and work.relisted == -math.inf  # A table is checked against the schema as it is now.

@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 from chainstay.activities import once, waits
-from chainstay.activities.journal import SETTLED, Entry
+from chainstay.activities.journal import Entry
 from chainstay.activities.metrics import record_tokens
 from chainstay.activities.workspace import Workspace
 from chainstay.clients.values import serialise
@@ -30,14 +30,14 @@ def is_unknown(entry: Entry) -> bool:
     return not entry.get("job") and (unsettled or entry.get("error", {}).get("code") == "outcome_unknown")
 
 
-def inherit(old: Entry, index: int, options: Options, *, replay: bool = False) -> Entry:
+def inherit(old: Entry, index: int, options: Options) -> Entry:
     """The entry that a retry starts from."""
     if "before" in old:
         old = old["before"]
     fresh = Entry(i=index, state="new")
     same = fresh | cast(Entry, {name: value for name, value in old.items() if name in _IDENTITY})
     kept = old | Entry(i=index, state=old["state"], kept=True)
-    if old["state"] == "ok" or (replay and old["state"] in SETTLED):
+    if old["state"] == "ok":
         same["before"] = old
     elif old.get("ran") or (is_unknown(old) and old["state"] == "skipped"):
         return kept

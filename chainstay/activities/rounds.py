@@ -6,7 +6,7 @@ from typing import Any, cast
 from chainstay.activities.call import Call, CallContext
 from chainstay.activities.runtime import Runtime
 from chainstay.clients.values import Table
-from chainstay.flow.data import follow, is_list, kind_of
+from chainstay.flow.data import Row, follow, is_list, kind_of
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import Job, Query, Round, Value
 from chainstay.flow.record import Failure
@@ -19,14 +19,20 @@ async def prepare(step: CallStep, context: CallContext) -> Call:
     row = {"row": context.scope["row"]} if context.work.table else {}
 
     async def send() -> Job:
-        scope = {name: await context.work.values.pack(value) for name, value in row.items()}
-        if row and hasattr(row["row"], "columns"):
-            scope["columns"] = Value(data=row["row"].columns)
         data = {"every": repeat.every, "max": repeat.max, "collects": repeat.collect is not None}
-        return Job(kind="repeat", data=data, scope=scope)
+        return Job(kind="repeat", data=data, scope=await row_scope(context))
 
     inputs = {name: value.model_dump() for name, value in context.work.batch.scope.items() if not row}
     return Call(send, row | inputs, write=False, audited=False, delegated=True, resumable=True)
+
+
+async def row_scope(context: CallContext) -> dict[str, Value]:
+    """The row, for the units inside a job."""
+    if not context.work.table:
+        return {}
+    row = context.scope["row"]
+    columns = {"columns": Value(data=row.columns)} if isinstance(row, Row) else {}
+    return {"row": await context.work.values.pack(row), **columns}
 
 
 async def judge_round(runtime: Runtime, query: Query) -> Round:

@@ -59,7 +59,7 @@ class SinglePass:
             return Entry(i=0, state="new")
         last = keys[-1].rpartition("/rows/")[0]
         entry = (await read_entries(blobs, [key for key in keys if key.startswith(last)]))[0]
-        return entry if last == self._work.journal.folder else inherit(entry, 0, batch.run.options, replay=batch.replay)
+        return entry if last == self._work.journal.folder else inherit(entry, 0, batch.run.options)
 
     def _outcome(self, entry: Entry) -> Outcome:
         error: Any = entry.get("error") if entry["state"] == "failed" else None

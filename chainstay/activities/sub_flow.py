@@ -20,6 +20,9 @@ async def prepare(step: SubFlow, context: CallContext) -> Call:
         raise ChainstayError("template", f"`rows` gave {kind_of(rows)}, not a table or a list.")
     rendered = await context.compute(lambda value, _: loads(dumps(value)), await context.render(step.input))
     given = checked_input(flow, rendered, has_rows=rows is not None)
+    if work.runtime.secrets.clean(given, dumps(given)) is not given:
+        message = "A sub-flow's input is recorded, so it may hold no credential. Write the ${NAME} in the sub-flow."
+        raise ChainstayError("blocked", message)
 
     async def send() -> Job:
         key = context.entry["key"]

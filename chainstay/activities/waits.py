@@ -60,6 +60,11 @@ class Waits:
             wait = Wait(id=entry["wait"], kind=KINDS[entry["state"]], step=self._batch.step, count=0, **entry["ask"])
             self._found[wait.id] = wait
         wait.count += 1
+        wait.strict |= entry["ask"].get("strict", False)
+        said = entry["ask"]["message"]
+        if said not in wait.message and wait.message.count("\n") < 2 * _SAMPLES:  # Or the first reason would hide it.
+            call = {"row": entry["i"] + 1, **entry.get("request", {})}
+            wait.message += f"\n{said}\n  {describe_call(call)}"
         add_sample(wait.calls, entry, table=self._table)
 
     def all(self) -> list[Wait]:

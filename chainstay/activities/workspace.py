@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from temporalio import activity
 
-from chainstay.activities import links
+from chainstay.activities import gate, links
 from chainstay.activities.call import HandBackError, Link
 from chainstay.activities.catalog import unknown_connection
 from chainstay.activities.feed import Feed
@@ -80,7 +80,7 @@ class Workspace:
             self._links.clear()
         return self._declared[1]
 
-    async def link(self, written: str | Connection, scope: dict[str, Any]) -> Link:
+    async def link(self, written: str | Connection, scope: dict[str, Any], tool: str | None) -> Link:
         declared = (await self.declared()).connections
         name = await self.compute(render_text, written, scope) if isinstance(written, str) else id(written)
         link = self._links.get(name)
@@ -92,8 +92,10 @@ class Workspace:
             link = await self.compute(lambda spec, scope: links.resolve(label, spec, scope), spec, scope)
             if not any(uses_data(text) for _, text in texts(spec.address())):
                 self._links[name] = link
+        if tool is not None:
+            gate.check_allowed(link, tool)
         if await self.hold(link, write=False):
-            return await self.link(written, scope)  # Its policy may have changed meanwhile.
+            return await self.link(written, scope, tool)  # Its policy may have changed meanwhile.
         return link
 
     async def notify_flow(self) -> str | None:

@@ -13,6 +13,7 @@ LOG_DECISION = "chainstay.log_decision"
 NOTIFY = "chainstay.notify"
 FINISH = "chainstay.finish"
 RELEASE = "chainstay.release"
+LOAD_OUTPUT = "chainstay.load_output"
 CHILD_WAITS = "chainstay.child_waits"
 
 HEARTBEAT_SECONDS = 6.0
@@ -158,8 +159,6 @@ class Batch(Message):
     now: float
     scope: dict[str, Value] = {}
     in_round: bool = False
-    replay: bool = False
-    """On a retry, any outcome that the run went on from stands."""
     asked: int = 0
     """Tells its new waits from those that a person may already have seen."""
     decisions: dict[str, Decision] = {}

@@ -32,7 +32,6 @@ class Unit:
     """By default the step's."""
     title: str | None = None
     in_round: bool = False
-    replay: bool = False
 
 
 JobRunner = Callable[["Units", Unit, Job], Awaitable[Outcome]]
@@ -60,9 +59,9 @@ class Units:
         return progress.outcome
 
     async def _drive(self, unit: Unit, progress: Progress, working: dict[str, asyncio.Task[None]]) -> Outcome:
-        table = unit.step.table and not (unit.part or unit.in_round)
+        single = not unit.part and (unit.in_round or not unit.step.table)
         # A local activity holds up the other branches' commands, so a call tries one only when it runs alone.
-        local = not table and ((unit.step.instant and not unit.part) or self.run.running_steps == 1)
+        local = single and (unit.step.instant or self.run.running_steps == 1)
         while True:
             await self._work_jobs(unit, progress, working)
             batch = self._batch(unit, progress)
@@ -114,7 +113,6 @@ class Units:
             now=workflow.time(),
             scope=unit.scope,
             in_round=unit.in_round,
-            replay=unit.replay,
             asked=progress.asked,
             decisions=progress.decisions,
             finished=[job for job in progress.jobs if job.outcome],

@@ -25,7 +25,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]], columns: Sequence[str
     """Writes the given columns of each row, and returns the number of rows."""
     extension = check_format(path)
     try:
-        with _replacing(path) as file:
+        with replacing(path) as file:
             if extension == ".xlsx":
                 return excel.write(path, file, rows, columns)
             if extension in (".csv", ".tsv"):
@@ -39,7 +39,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]], columns: Sequence[str
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(6)}.tmp")
