@@ -1,11 +1,10 @@
 """Carries on a run that exists: with a worker here if `chainstay run` began it, and else on the deployed ones."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 from chainstay.cli.common import counted, say
-from chainstay.cli.following import Follower, leave_to_workers
+from chainstay.cli.following import Follower, approvals, leave_to_workers
 from chainstay.cli.hosting import is_hosted, move_to_host
 from chainstay.cli.options import Wanted, approver, user
 from chainstay.cli.wording import DUPLICATES, command
@@ -30,15 +29,12 @@ _DONE = {
 async def resume(runs: Runs, view: View, wanted: Wanted, *, wait: bool) -> int:
     if view.ended:
         return await Follower(runs, view.record.id, wanted).conclude(view)
-
-    def choose(waits: list[Wait]) -> list[Decision]:
-        by = approver(wanted.yes)
-        logins = [Decision(action="login", id=each.id, by=user()) for each in waits if each.kind == "login"]
-        covered = [each for each in waits if each.kind == "approval" and not each.strict]
-        return logins + [Decision(action="approve", id=each.id, by=by) for each in covered if by]
-
-    # On the deployed workers there may be nothing to send, and then following is all that is left to do.
-    return await _carry_on(runs, view, choose, wanted, wait=wait or not choose(view.record.waiting))
+    waits = view.record.waiting
+    chosen = [Decision(action="login", id=each.id, by=user()) for each in waits if each.kind == "login"]
+    chosen += approvals(waits, wanted)
+    if not (chosen or wait or is_hosted(view)):
+        say(f"{view.record.id} is {view.record.status} on the deployed workers. --wait follows it.")
+    return await _carry_on(runs, view, chosen, wanted, wait=wait)
 
 
 async def settle(runs: Runs, view: View, decision: Decision, wanted: Wanted, *, every: bool, wait: bool) -> int:
@@ -56,7 +52,7 @@ async def settle(runs: Runs, view: View, decision: Decision, wanted: Wanted, *, 
         chosen = [decisions.match(decision, [each])[1] for each in fitting]
     if decision.action == "retry":
         say(f"Sending again {DUPLICATES}.")
-    return await _carry_on(runs, view, lambda _: chosen, wanted, wait=wait)
+    return await _carry_on(runs, view, chosen, wanted, wait=wait)
 
 
 async def cancel(runs: Runs, view: View, wanted: Wanted, *, wait: bool) -> int:
@@ -64,7 +60,7 @@ async def cancel(runs: Runs, view: View, wanted: Wanted, *, wait: bool) -> int:
         raise ChainstayError("invalid_input", f"{view.record.id} is already {view.record.status}, so nothing changed.")
     await runs.get(view.record.id).cancel()
     say(f"Cancelling {view.record.id}.")
-    return await _carry_on(runs, view, lambda _: [], wanted, wait=wait)
+    return await _carry_on(runs, view, [], wanted, wait=wait)
 
 
 async def retry(runs: Runs, view: View, unknown: str, wanted: Wanted, *, wait: bool) -> int:
@@ -92,10 +88,8 @@ async def retry(runs: Runs, view: View, unknown: str, wanted: Wanted, *, wait: b
     return await leave_to_workers(runs, record.id, wanted, wait=wait)
 
 
-async def _carry_on(
-    runs: Runs, view: View, choose: Callable[[list[Wait]], list[Decision]], wanted: Wanted, *, wait: bool
-) -> int:
-    run_id, chosen = view.record.id, choose(view.record.waiting)
+async def _carry_on(runs: Runs, view: View, chosen: list[Decision], wanted: Wanted, *, wait: bool) -> int:
+    run_id = view.record.id
     if not is_hosted(view):
         for decision in chosen:
             _confirm(decision, await runs.get(run_id).decide(decision))

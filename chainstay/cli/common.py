@@ -1,10 +1,10 @@
 """What the commands share: options, output, and finding Temporal. Nothing heavy is imported until it is needed."""
 
+import gc
 import os
 import re
-import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
@@ -51,7 +51,7 @@ def counted(number: int, noun: str) -> str:
 
 def at_terminal() -> bool:
     """Whether there is a person to ask."""
-    return os.isatty(0) and sys.stderr.isatty()
+    return os.isatty(0) and os.isatty(2)
 
 
 def exit_status(code: str) -> int:
@@ -94,10 +94,11 @@ async def connected(
     with ExitStack() as stack:
         server = None if is_configured() else stack.enter_context(EmbeddedServer(settings.private_folder(""), say))
         # These take as long as the server does to start.
-        from temporalio.service import RPCError
+        with _uncollected():
+            from temporalio.service import RPCError
 
-        from chainstay.runs.control import Runs
-        from chainstay.worker import ChainstayPlugin, connect
+            from chainstay.runs.control import Runs
+            from chainstay.worker import ChainstayPlugin, connect
 
         plugin = ChainstayPlugin(settings, nodes=nodes)
         if meanwhile:
@@ -143,3 +144,14 @@ async def connected_quietly(
 
     async with connected(settings or load_settings(), meanwhile=prepare) as runs:
         yield runs
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports make many objects and no garbage, so collecting during them, or over them later, only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,5 +1,6 @@
 """A run's progress on standard error, as plain lines. `live.py` adds what a terminal can do."""
 
+import os
 import sys
 import time
 
@@ -23,12 +24,14 @@ class Display:
 
     def show(self, record: Record, lines: list[Line]) -> None:
         # A step's own words come after the end of the steps before it, and before its own end.
-        unsaid = list(reversed(lines))
+        ends = {line["step"]: count for count, line in enumerate(lines, 1)}
+        said = 0
         for name, step in record.steps.items():
-            while any(line["step"] == name for line in unsaid):
-                self._feed(unsaid.pop())
+            for line in lines[said : ends.get(name, 0)]:
+                self._feed(line)
+                said += 1
             self._step(name, step)
-        for line in reversed(unsaid):
+        for line in lines[said:]:
             self._feed(line)
 
     def say(self, text: str, style: str = "") -> None:
@@ -92,7 +95,7 @@ class Display:
 
 
 def open_display() -> Display:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         return Display()
     from chainstay.cli.live import LiveDisplay
 

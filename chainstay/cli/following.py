@@ -3,24 +3,28 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 
 from chainstay.cli import prompts
 from chainstay.cli.common import at_terminal, exit_status, say
 from chainstay.cli.display import open_display
-from chainstay.cli.hosting import hosting, is_hosted
+from chainstay.cli.hosting import is_hosted
 from chainstay.cli.options import Wanted, approver
-from chainstay.cli.outputs import print_json, shown_path, write_out
+from chainstay.cli.outputs import print_json, print_record, shown_path, write_out
 from chainstay.cli.wording import command, describe_end, describe_preview, describe_waits
 from chainstay.flow.decisions import Decision
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.record import Wait
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import RunHandle, View
+from chainstay.worker import build_worker
 
 WAITING = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LOGIN_TRY_SECONDS = 2.0
+"""A wait for a login is out of sight while the run tries the call again."""
 
 
 class Follower:
@@ -42,8 +46,8 @@ class Follower:
         async with AsyncExitStack() as stack:
             for number in _SIGNALS:
                 stack.callback(loop.remove_signal_handler, number)
-            if host:
-                await stack.enter_async_context(hosting(self._runs, host))
+            if host:  # Leaving it lets the calls in flight finish.
+                await stack.enter_async_context(build_worker(self._runs.client, host))
             if first:
                 await first()
             stack.callback(self._display.stop)
@@ -83,7 +87,7 @@ class Follower:
             raise
         finally:
             if self._wanted.as_json:
-                print_json(record.model_dump() | {"output": output}, brief=written)
+                print_record(record, output, brief=written)
             elif record.status == "completed":
                 print_json(output, brief=written)
         return exit_status(record.error.code) if record.error else 0 if view.ended else WAITING
@@ -122,11 +126,10 @@ class Follower:
         return view
 
     async def _approve(self, waits: list[Wait]) -> bool:
-        by = approver(self._wanted.yes)
-        covered = [wait for wait in waits if wait.kind == "approval" and not wait.strict]
-        if by and covered:
-            await self._try(Decision(action="approve", id=covered[0].id, by=by))
-        return bool(by and covered)
+        given = approvals(waits, self._wanted)
+        for decision in given:
+            await self._try(decision)
+        return bool(given)
 
     async def _ask(self, wait: Wait) -> bool:
         """False if the person leaves it for later. A wait that is settled elsewhere withdraws its prompt."""
@@ -164,23 +167,37 @@ class Follower:
         say(f"  {command('resume' if hosted else 'watch', self._handle.id, *self._again)}")
 
 
+def approvals(waits: list[Wait], wanted: Wanted) -> list[Decision]:
+    """What `--yes` settles."""
+    by = approver(wanted.yes)
+    covered = (wait for wait in waits if wait.kind == "approval" and not wait.strict)
+    return [Decision(action="approve", id=wait.id, by=by) for wait in covered if by]
+
+
 async def _until_gone(handle: RunHandle, wait: Wait) -> None:
+    patience = _LOGIN_TRY_SECONDS if wait.kind == "login" else 0
+    seen = time.monotonic()
     async with aclosing(handle.follow()) as views:
         async for view, _ in views:
-            # A login is tried again every few seconds, and is over only when the step is.
-            step = view.record.steps.get(wait.step)
-            trying = wait.kind == "login" and step and step.status == "running"
-            if not trying and all(each.id != wait.id for each in view.record.waiting):
+            if any(each.id == wait.id for each in view.record.waiting):
+                seen = time.monotonic()
+            elif time.monotonic() - seen >= patience:
                 return
+
+
+async def warn_if_unserved(runs: Runs, view: View) -> None:
+    if view.record.status == "running" and is_hosted(view):
+        say(f"If the command that runs it has ended, carry it on: {command('resume', view.record.id)}")
+    elif not (view.ended or view.needs_a_person or is_hosted(view) or await runs.is_served(view.task_queue)):
+        say(f"No worker is polling the task queue {view.task_queue}. The run goes on once `chainstay worker` is up.")
 
 
 async def leave_to_workers(runs: Runs, run_id: str, wanted: Wanted, *, wait: bool) -> int:
     """Ends a command that has given the deployed workers something to do."""
     view = await runs.get(run_id).view()
-    if not (view.ended or is_hosted(view) or await runs.is_served(view.task_queue)):
-        say(f"No worker is polling the task queue {view.task_queue}. The run goes on once `chainstay worker` is up.")
+    await warn_if_unserved(runs, view)
     if wait or wanted.out:
         return await Follower(runs, run_id, wanted).follow()
     if wanted.as_json:
-        print_json(view.record.model_dump() | {"output": await runs.get(run_id).output(view)})
+        print_record(view.record, await runs.get(run_id).output(view))
     return 0

@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 from temporalio import runtime as temporal_runtime
@@ -14,7 +12,7 @@ from chainstay.flow.errors import ChainstayError
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import View
 from chainstay.settings import Settings
-from chainstay.worker import RUN_QUEUE, ChainstayPlugin, build_worker, connect
+from chainstay.worker import RUN_QUEUE, ChainstayPlugin, connect
 
 _PLACES = ("flows", "connections", "data")
 
@@ -42,13 +40,6 @@ async def move_to_host(runs: Runs, view: View) -> Runs:
         message = f"{view.record.id} began in {host['cwd']}, and can only go on there: {error.strerror}."
         raise ChainstayError("invalid_input", message) from None
     return Runs(await connect(plugin, runs.client.service_client.config.target_host))
-
-
-@asynccontextmanager
-async def hosting(runs: Runs, task_queue: str) -> AsyncIterator[None]:
-    """Leaving it lets the calls in flight finish."""
-    async with build_worker(runs.client, task_queue):
-        yield
 
 
 def quieten() -> None:

@@ -48,8 +48,7 @@ async def status(run_id: str, out: Path | None, step: str | None, as_json: bool)
 async def watch(run_id: str, out: Path | None, as_json: bool) -> int:
     """Follow a run, with its streamed text."""
     async with connected_quietly() as found:
-        from chainstay.cli.following import Follower
-        from chainstay.cli.reports import warn_if_unserved
+        from chainstay.cli.following import Follower, warn_if_unserved
 
         await warn_if_unserved(found, await found.get(run_id).view())
         return await Follower(found, run_id, Wanted(out, as_json)).follow(ask=False)

@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it is used."""
 
+import gc
 import sys
 from importlib import import_module
 
@@ -65,3 +66,5 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         say(str(error))
         sys.exit(1)
+    finally:
+        gc.freeze()  # Python's last collection takes a quarter of a second to free what the exit frees anyway.

@@ -11,10 +11,11 @@ from pydantic_core import to_json
 
 from chainstay.activities.write_table import export
 from chainstay.cli.common import counted, printable, say
-from chainstay.clients.tables.writing import _replacing as replacing
+from chainstay.clients.tables.writing import replacing
 from chainstay.clients.values import Table, Values, serialise
 from chainstay.flow.data import dumps, is_list, kind_of
 from chainstay.flow.errors import ChainstayError
+from chainstay.flow.record import Record
 
 _SHOWN_ROWS = 2000
 
@@ -26,6 +27,10 @@ def print_json(value: Any, *, brief: bool = False) -> None:
         sys.stdout.buffer.write(printable(piece.decode()).encode() if terminal else piece)
     sys.stdout.buffer.write(b"\n")
     sys.stdout.buffer.flush()
+
+
+def print_record(record: Record, output: Any, *, brief: bool = False) -> None:
+    print_json(record.model_dump() | {"output": output}, brief=brief)
 
 
 async def write_out(path: Path, output: Any, values: Values) -> None:

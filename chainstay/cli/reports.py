@@ -11,16 +11,15 @@ from typing import Any
 import click
 
 from chainstay.cli.common import counted, printable, say
-from chainstay.cli.hosting import is_hosted
-from chainstay.cli.outputs import print_json, shown_path, write_out
-from chainstay.cli.wording import command, describe_end, describe_step, describe_waits
+from chainstay.cli.following import warn_if_unserved
+from chainstay.cli.outputs import print_json, print_record, shown_path, write_out
+from chainstay.cli.wording import describe_end, describe_step, describe_waits
 from chainstay.clients.tables import write_rows
 from chainstay.flow.data import as_text, dumps, loads
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.record import Record
 from chainstay.runs.audit import audit
 from chainstay.runs.control import Runs
-from chainstay.runs.handle import View
 
 
 async def list_runs(runs: Runs, limit: int, status: str | None, *, as_json: bool) -> None:
@@ -31,6 +30,7 @@ async def list_runs(runs: Runs, limit: int, status: str | None, *, as_json: bool
                 say(f"These are the newest {limit:,}. --limit shows more.")
                 break
             records.append(record)
+    records.sort(key=lambda record: record.started_at, reverse=True)  # Temporal lists the open ones first.
     if as_json:
         print_json([record.model_dump(exclude={"output", "steps"}) for record in records])
     elif records:
@@ -53,20 +53,13 @@ async def show_status(runs: Runs, run_id: str, out: Path | None, step: str | Non
             raise ChainstayError("invalid_input", f"{what} has not reached a table, so there are no rows to write.")
         await write_out(out, rows, runs.runtime.values(view.run))
     if as_json:
-        print_json(record.model_dump() | {"output": output}, brief=bool(out))
+        print_record(record, output, brief=bool(out))
         return
     _print(f"{record.id}: {record.status} (flow {record.flow}, started {_local(record.started_at)})")
     _print(*_aligned([("", name, each.status, describe_step(each)) for name, each in record.steps.items()]))
     _print(*(f"{name}: {note}" for name, each in record.steps.items() for note in each.notes))
     _print(*(describe_end(record) if view.ended else describe_waits(record, [])))
     await warn_if_unserved(runs, view)
-
-
-async def warn_if_unserved(runs: Runs, view: View) -> None:
-    if view.record.status == "running" and is_hosted(view):
-        say(f"If the command that runs it has ended, carry it on: {command('resume', view.record.id)}")
-    elif view.record.status == "running" and not await runs.is_served(view.task_queue):
-        say(f"No worker is polling the task queue {view.task_queue}. The run goes on once `chainstay worker` is up.")
 
 
 async def show_audit(runs: Runs, run_id: str, out: Path | None, *, waiting: bool, as_json: bool) -> None:

@@ -44,7 +44,10 @@ class Servers:
             return written, shared[written]
         if written.lower().startswith(("http://", "https://")):
             transport = "sse" if written.partition("?")[0].endswith("/sse") else None
-            return self._typed(written, {"url": literal(written), "transport": transport})
+            connection = self._typed({"url": literal(written), "transport": transport})
+            # Named by its URL, so that the `login` command in a message works, unless that could show a key.
+            plain = not set(written) & {"?", "@"} and self.secrets.redact(written) == written
+            return written if plain else links.inline_name(connection), connection
         known = list(shared)
         here = Catalog(self.settings.model_copy(update={"flows": Path()}), NODES, self.secrets)
         for catalog in (self.catalog, here):
@@ -62,7 +65,7 @@ class Servers:
                 f"{program or written!r} is not a connection, a URL or a program. "
                 f"{suggest(written, known, 'connections')} --connections and --flows say where to look.",
             )
-        return self._typed(Path(program).name, {"command": literal(program), "args": list(map(literal, arguments))})
+        return Path(program).name, self._typed({"command": literal(program), "args": list(map(literal, arguments))})
 
     def link(self, name: str, connection: Connection, given: Any = None) -> Link:
         return links.resolve(name, connection, {ENVIRONMENT: self.secrets.variable, "input": given or {}})
@@ -70,9 +73,9 @@ class Servers:
     async def tools(self, link: Link) -> dict[str, gate.Tool]:
         return await (await self._pool.session(link.endpoint)).tools()
 
-    def _typed(self, name: str, fields: dict[str, Any]) -> tuple[str, Connection]:
+    def _typed(self, fields: dict[str, Any]) -> Connection:
         self.secrets.learn({"connections": {"typed": fields}})
-        return self.secrets.redact(name), Connection.model_validate(fields)
+        return Connection.model_validate(fields)
 
 
 def _the_one(name: str, found: dict[Path, Connection]) -> Connection:

@@ -70,8 +70,8 @@ async def _host(runs: Runs, flow: Flow, given: Any, asked: Asked, run_id: str, w
     options = Options(approved_by=approver(wanted.yes), dry_run=asked.dry_run, host=host)
 
     async def begin() -> None:
-        await _start(runs, flow, given, asked, id=run_id, task_queue=RUN_QUEUE + run_id, options=options)
-        say(f"Run {run_id} started.")
+        handle = await _start(runs, flow, given, asked, id=run_id, task_queue=RUN_QUEUE + run_id, options=options)
+        say(f"Run {run_id} {'started' if handle.started else 'exists already'}.")
 
     return await Follower(runs, run_id, wanted).follow(host=RUN_QUEUE + run_id, first=begin)
 
@@ -80,7 +80,9 @@ async def start_deployed(runs: Runs, name: str, asked: Asked, wanted: Wanted, *,
     flow = runs.runtime.catalog.flows().get(name)
     given = read_input(asked.input_json, asked.pairs, flow)
     if view := await _existing(runs, name, asked):
-        return await leave_to_workers(runs, view.record.id, wanted, wait=wait)
+        if wait or wanted.out:
+            return await carrying.resume(runs, view, wanted, wait=True)
+        return await leave_to_workers(runs, view.record.id, wanted, wait=False)
     if flow and not (isinstance(given, dict) and "rows" in given):
         checked_input(flow, given, has_rows=bool(asked.rows))
     options = Options(approved_by=approver(wanted.yes), dry_run=asked.dry_run) if wanted.yes or asked.dry_run else None

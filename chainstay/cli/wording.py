@@ -67,7 +67,8 @@ def describe_wait(wait: Wait) -> str:
 def describe_waits(record: Record, again: list[str]) -> Iterator[str]:
     """Each wait, with the commands that settle it. `again` are the options to repeat in them."""
     for wait in record.waiting:
-        which = ["--request", wait.id] if len(record.waiting) > 1 and wait.kind != "login" else []
+        # With its id, a command that is run twice cannot settle the next wait unseen.
+        which = [] if wait.kind == "login" else ["--request", wait.id]
         yield describe_wait(wait)
         for (name, *rest), remark in _remedies(wait):
             yield f"  {command(name, record.id, *rest, *which, *again)}{remark and f'  # {remark}'}"
