@@ -123,7 +123,7 @@ class RunHandle:
                     continue
                 if view.run and not reader:
                     reader = FeedReader(self._runtime.blobs, view.run.root)
-                yield view, await reader.read() if reader else []
+                yield view, await reader.read(last=view.record.status != "running") if reader else []
                 if view.ended:
                     return
                 await (asyncio.sleep(_POLL_SECONDS) if ended.done() else asyncio.wait([ended], timeout=_POLL_SECONDS))
