@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Sessions:
-    def __init__(self, settings: Settings, secrets: Secrets) -> None:
+    def __init__(self, settings: Settings, secrets: Secrets, blobs: object = None) -> None:
         self._settings = settings
         self._secrets = secrets
         self.pool: Pool | None = None
@@ -27,10 +27,14 @@ class Sessions:
         """Starts polling at that address, if it is not the worker's ordinary task queue."""
         self._owned: dict[str, set[Endpoint]] = {}
 
+    async def shared(self, link: Link) -> "Session":
+        return await (self.pool or await self._open()).session(link.endpoint)
+
     async def current(self, link: Link, batch: Batch) -> "Session":
         """The session that the run uses now, for looking at the server."""
-        own = link.endpoint in self._owned.get(batch.run.root, ())
-        return await (self.pool or await self._open()).session(link.endpoint, batch.run.root if own else None)
+        if self.pool and link.endpoint in self._owned.get(batch.run.root, ()):
+            return await self.pool.session(link.endpoint, batch.run.root)
+        return await self.shared(link)
 
     async def for_call(self, link: Link, batch: Batch, *, write: bool) -> "Session":
         mode = link.spec.session
@@ -40,6 +44,7 @@ class Sessions:
             # The workflow picks the worker first, or parallel branches would each open a session somewhere else.
             if batch.home != self.home:
                 raise HandBackError(Report(home=await self.offer()))
+            self.pool = self.pool or await self._open()
             self._owned.setdefault(batch.run.root, set()).add(link.endpoint)
         return await self.current(link, batch)
 

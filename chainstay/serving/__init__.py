@@ -1,0 +1,1 @@
+"""Serves flows as MCP tools."""

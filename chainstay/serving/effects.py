@@ -1,0 +1,72 @@
+"""Whether a flow provably changes nothing. Whatever cannot be known before it runs counts as a change."""
+
+import asyncio
+
+from chainstay.activities import gate, links
+from chainstay.activities.runtime import Runtime
+from chainstay.flow.connection import Connection
+from chainstay.flow.errors import ChainstayError
+from chainstay.flow.model import Flow
+from chainstay.flow.sandbox import ENVIRONMENT
+from chainstay.flow.step import Step
+from chainstay.flow.templates import Scope, render_text, texts, uses_data
+from chainstay.nodes.agent import Agent
+from chainstay.nodes.http import Http
+from chainstay.nodes.mcp_call import McpCall
+
+_HARMLESS = {"set", "script", "read_table", "wait", "approval", "log", "fail", "flow"}
+_MCP_READS = {"discover_tools", "mcp_resource", "mcp_prompt"}
+_TOOL_USERS = {"mcp_call", "mcp_message", "agent"}
+_PATIENCE = 5.0
+"""How long a listing of the flows waits for their servers' hints."""
+
+
+async def is_read_only(runtime: Runtime, flow: Flow) -> bool:
+    scope = {ENVIRONMENT: runtime.secrets.variable}
+    try:
+        uses = await asyncio.to_thread(_tool_uses, runtime, flow, scope)
+        if uses is None:
+            return False
+        async with asyncio.timeout(_PATIENCE):
+            return all(await asyncio.gather(*(_only_reads(runtime, *use, scope) for use in uses)))
+    except (ChainstayError, TimeoutError):
+        return False
+
+
+def _tool_uses(runtime: Runtime, flow: Flow, scope: Scope) -> list[tuple[Step, str, Connection]] | None:
+    """The steps that only their servers can answer for, or None if the files already show a change."""
+    uses = []
+    flows = list(runtime.catalog.with_sub_flows(flow).values())
+    for each in flows:
+        declared = runtime.catalog.connections().connections | each.connections
+        own_tools = [tool for step in each.steps if isinstance(step, Agent) for tool in step.tools]
+        for step in (*each.steps, *own_tools):
+            if isinstance(step, Http):
+                if _fixed(step.method, scope).upper() not in ("GET", "HEAD", "OPTIONS"):
+                    return None
+            elif step.type not in _HARMLESS | _MCP_READS | _TOOL_USERS or getattr(step, "servers", None):
+                return None
+            for written in step.connections_used():
+                name = _fixed(written, scope) if isinstance(written, str) else links.inline_name(written)
+                connection = declared.get(name) if isinstance(written, str) else written
+                if connection is None or any(uses_data(text) for _, text in texts(connection.address())):
+                    return None
+                if connection.notify:  # A wait on this connection starts that flow.
+                    told = runtime.catalog.with_sub_flows(runtime.catalog.named(connection.notify))
+                    flows += [other for other in told.values() if other not in flows]
+                if step.type in _TOOL_USERS:
+                    uses.append((step, name, connection))
+    return uses
+
+
+async def _only_reads(runtime: Runtime, step: Step, name: str, connection: Connection, scope: Scope) -> bool:
+    called = [_fixed(step.tool, scope)] if isinstance(step, McpCall) else None
+    tools = await (await runtime.sessions.shared(links.resolve(name, connection, scope))).tools()
+    reachable = called or [tool for tool in tools if gate.is_allowed(connection, tool)]
+    return all(tool in tools and gate.is_read_only(connection, tools[tool]) for tool in reachable)
+
+
+def _fixed(written: str, scope: Scope) -> str:
+    if uses_data(written):
+        raise ChainstayError("template", "Only a run knows this value.")
+    return render_text(written, scope)
