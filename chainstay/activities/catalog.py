@@ -70,6 +70,9 @@ class Catalog:
     def named(self, name: str) -> Flow:
         return self.at(self.path_of(name))
 
+    def has(self, name: str) -> bool:
+        return any(self._name(path, loaded) == name for path, loaded in self.scan().items())
+
     def at(self, path: Path) -> Flow:
         """The flow in a file, once everything that it names is found to exist."""
         path = path.resolve()
@@ -108,7 +111,7 @@ class Catalog:
         return flow.name if flow else path.stem
 
     def _unknown_names(self, flow: Flow) -> Iterator[Problem]:
-        if flow.name.startswith("chainstay.") or (flow.name in self._specs and self._specs[flow.name].standalone):
+        if flow.name.startswith("chainstay."):
             yield Problem(("name",), f"the name {flow.name!r} is taken by one of Chainstay's workflows. Set `name`.")
         for index, step in enumerate(flow.steps):
             for name in step.connections_used():

@@ -89,7 +89,7 @@ async def save_launch(runtime: Runtime, launch: Launch) -> dict[str, str]:
 
 async def begin(runtime: Runtime, start: Start) -> State:
     if start.launch is None:
-        flow = _alone(runtime, start) or await asyncio.to_thread(runtime.catalog.named, start.flow)
+        flow = await asyncio.to_thread(lambda: _alone(runtime, start) or runtime.catalog.named(start.flow))
         launch = await prepare_launch(runtime, flow, start.id, start.first_run_id, start.input)
         launch.run.started_at, launch.run.scheduled_at = start.started_at, start.scheduled_at
         await save_launch(runtime, launch)
@@ -120,8 +120,9 @@ async def begin(runtime: Runtime, start: Start) -> State:
 
 def _alone(runtime: Runtime, start: Start) -> Flow | None:
     """A node type started by its own name. Input only fills in templates, so it defines nothing."""
-    spec = runtime.specs.get(start.flow)
-    if spec is None or not spec.standalone:
+    kind = start.flow.removeprefix("chainstay.")  # With the prefix, no flow of the same name can stand in its way.
+    spec = runtime.specs.get(kind)
+    if spec is None or not spec.standalone or runtime.catalog.has(start.flow):
         return None
     given = start.input if isinstance(start.input, dict) else {}
     for name in given.keys() - set(spec.standalone):
@@ -136,9 +137,7 @@ def _alone(runtime: Runtime, start: Start) -> Flow | None:
         raise ChainstayError("invalid_input", "Workflow input cannot define a connection. Give the name of one.")
     fields = {name: given[name] if name in spec.verbatim else f"{{{{ input.{name} }}}}" for name in sorted(given)}
     try:
-        return restore_flow(
-            {"name": start.flow, "steps": [{"id": start.flow, "type": start.flow, **fields}]}, runtime.specs
-        )
+        return restore_flow({"name": start.flow, "steps": [{"id": kind, "type": kind, **fields}]}, runtime.specs)
     except ValidationError as error:
         problems = "; ".join(each["msg"] for each in error.errors())
         raise ChainstayError("invalid_input", f"The input of {start.flow} does not fit: {problems}") from None

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 
 from chainstay.flow.messages import ChildWaits, State
 from chainstay.flow.record import Failure, Usage, add_counts, total_tokens
@@ -26,6 +26,8 @@ RETRY_POLICY = RetryPolicy(
 )
 """For a worker that dies or a blob store that fails. A call's own retries happen inside its activity."""
 _MOST_EVENTS = 4000
+ACTIVITY_ERRORS = (ActivityError, ApplicationError, CancelledError)
+"""A local activity raises the cause itself."""
 
 
 class StoppedError(Exception):
@@ -139,7 +141,7 @@ class Execution:
             if self.failure:
                 handle.cancel()
             return await handle
-        except (asyncio.CancelledError, ActivityError):
+        except (asyncio.CancelledError, *ACTIVITY_ERRORS):
             if self.failure:
                 raise StoppedError from None
             raise

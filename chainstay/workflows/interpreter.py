@@ -14,7 +14,7 @@ from chainstay.flow import messages
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import ChildWaits, Ending, Header, Outcome, Result, Start, State, Value
 from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, StepRecord
-from chainstay.workflows.execution import Execution, failure_of, start_local
+from chainstay.workflows.execution import ACTIVITY_ERRORS, Execution, failure_of, start_local
 from chainstay.workflows.jobs import RUNNERS
 from chainstay.workflows.people import People
 from chainstay.workflows.units import HOME_PATIENCE, Units, home_queue
@@ -43,7 +43,7 @@ class Interpreter:
     async def run(self, arguments: Sequence[RawValue]) -> Any:
         try:
             run = self._run = Execution(await self._first_state(arguments))
-        except (ActivityError, ApplicationError, asyncio.CancelledError) as error:
+        except (*ACTIVITY_ERRORS, asyncio.CancelledError) as error:
             cancelled = isinstance(error, asyncio.CancelledError) or workflow.cancellation_reason() is not None
             return self._end(Result(error=_CANCELLED if cancelled else failure_of(error)))
         self._record.started_at = run.state.run.started_at
@@ -179,7 +179,7 @@ class Interpreter:
         state.units, state.timers = {}, {}
         try:
             result: Result = await start_local(messages.FINISH, Ending(state=state, completed=not run.failure), Result)
-        except ActivityError as error:
+        except ACTIVITY_ERRORS as error:
             result = Result(error=failure_of(error))
         await workflow.wait_condition(workflow.all_handlers_finished)
         failure = run.failure or result.error

@@ -11,7 +11,7 @@ from temporalio.exceptions import ActivityError
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
 from chainstay.flow.messages import HEARTBEAT_SECONDS, Batch, Job, Outcome, Planned, Progress, Report, Value
-from chainstay.workflows.execution import RETRY_POLICY, Execution, StoppedError, failure_of
+from chainstay.workflows.execution import ACTIVITY_ERRORS, RETRY_POLICY, Execution, StoppedError, failure_of
 from chainstay.workflows.people import People
 
 _NO_LIMIT = timedelta(days=3650)
@@ -50,7 +50,7 @@ class Units:
             working: dict[str, asyncio.Task[None]] = {}
             try:
                 progress.outcome = await self._drive(unit, progress, working)
-            except (ActivityError, StoppedError) as error:
+            except (*ACTIVITY_ERRORS, StoppedError) as error:
                 self.run.stop(failure_of(error, unit.step.id))
                 await asyncio.gather(*working.values(), return_exceptions=True)
                 raise StoppedError from None

@@ -4,12 +4,11 @@ import asyncio
 from typing import Any, Literal
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError
 
 from chainstay.flow import messages
 from chainstay.flow.messages import Outcome, Planned, Progress, Query, Result, StepState, Value
 from chainstay.flow.record import Failure
-from chainstay.workflows.execution import StoppedError, failure_of
+from chainstay.workflows.execution import ACTIVITY_ERRORS, StoppedError, failure_of
 from chainstay.workflows.units import Unit, Units
 
 _NEEDS_A_WRITE = "It needs the result of a call that the dry run did not send."
@@ -60,7 +59,7 @@ class Walk:
             self._start_ready(self._children[step.id])
         except StoppedError:
             pass
-        except (ActivityError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (*ACTIVITY_ERRORS, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             self._run.stop(failure_of(error, step.id))  # A run that hung would hide even a fault of ours.
         finally:
             self._run.running_steps -= 1
