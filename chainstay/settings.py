@@ -1,10 +1,13 @@
 """Chainstay's own settings. Each is read from the variable CHAINSTAY_ and its name in capitals."""
 
 import os
+import stat
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from chainstay.flow.errors import ChainstayError
 
 
 class Settings(BaseModel):
@@ -26,16 +29,29 @@ class Settings(BaseModel):
     """Keys separated by commas. The first encrypts, and any decrypts."""
     model: str | None = None
     """The Claude model for agent nodes that name another vendor's."""
+    monitor: str = "0"
+    """`PORT` or `HOST:PORT` for a worker's health and metrics; by default any free port on loopback."""
+    log_format: Literal["text", "json"] | None = None
+    """By default, text at a terminal and JSON otherwise."""
 
     @classmethod
     def load(cls, **given: Any) -> Self:
         """The environment's settings, overridden by those given that are not None."""
         found = {name: value for name in cls.model_fields if (value := os.environ.get(f"CHAINSTAY_{name.upper()}"))}
-        return cls.model_validate(found | {name: value for name, value in given.items() if value is not None})
+        try:
+            return cls.model_validate(found | {name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            message = f"CHAINSTAY_{str(problem['loc'][0]).upper()}: {problem['msg']}."
+            raise ChainstayError("invalid_input", message) from None
 
     def private_folder(self, name: str) -> Path:
         """A folder in the home that only its owner can enter."""
         home = self.home.expanduser().absolute()
         for folder in (home, home / name):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            found = folder.stat()
+            # A folder that someone else owns, or a shared one such as /tmp, is not ours to close.
+            if found.st_mode & 0o077 and found.st_uid == os.getuid() and not found.st_mode & stat.S_ISVTX:
+                folder.chmod(0o700)
         return home / name

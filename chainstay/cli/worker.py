@@ -3,11 +3,20 @@
 import asyncio
 import logging
 import signal
-from pathlib import Path
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from chainstay.cli.common import asynchronous, connected, connections_option, flows_option, load_settings
+from chainstay.cli.common import asynchronous, connected, connections_option, exit_status, flows_option, load_settings
+from chainstay.flow.errors import ChainstayError
+from chainstay.operations.logs import start_logging
+
+if TYPE_CHECKING:
+    from temporalio.client import Interceptor
+
+    from chainstay.activities.runtime import Runtime
+    from chainstay.settings import Settings
 
 log = logging.getLogger("chainstay.worker")
 
@@ -16,20 +25,42 @@ log = logging.getLogger("chainstay.worker")
 @flows_option
 @connections_option
 @click.option("--task-queue", help="The task queue to serve.  [default: chainstay]")
+@click.option(
+    "--monitor",
+    metavar="[HOST:]PORT",
+    help="Where to serve /healthz, /readyz and /metrics.  [default: a free port on loopback]",
+)
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text at a terminal, else json]")
+@click.option("--new-store", is_flag=True, help="Make this worker's blob store and keys those of the task queue.")
 @asynchronous
-async def worker(flows: Path | None, connections: Path | None, task_queue: str | None) -> None:
+async def worker(new_store: bool, **given: Any) -> int:
     """Serve every flow in a folder until stopped."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("chainstay").setLevel(logging.INFO)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    settings = load_settings(flows=flows, connections=connections, task_queue=task_queue)
-    async with connected(settings) as runs:
-        from chainstay.worker import build_worker
+    settings = load_settings(**given)
+    start_logging(settings.log_format)
+    with ExitStack() as stack:
+        try:
+            await _serve(settings, stack, stop, new_store=new_store)
+        except (ChainstayError, OSError) as error:
+            log.error("%s", error)
+            return exit_status(error.code) if isinstance(error, ChainstayError) else 1
+    return 0
 
-        async with build_worker(runs.client, settings.task_queue) as running:
-            while not running.is_running:
-                await asyncio.sleep(0.01)
-            log.info("The worker is ready on the task queue %s.", settings.task_queue)
-            await stop.wait()
+
+async def _serve(settings: "Settings", stack: ExitStack, stop: asyncio.Event, *, new_store: bool) -> None:
+    from chainstay.clients.log_redaction import redacted_logs
+    from chainstay.operations import deployed
+    from chainstay.operations.monitor import Monitor
+
+    monitor = stack.enter_context(Monitor(settings.monitor, settings.task_queue))
+    interceptors: list[Interceptor] = []
+
+    def observe(runtime: "Runtime") -> None:
+        stack.enter_context(redacted_logs(runtime.secrets.redact))
+        interceptors.extend(deployed.interceptors(stack, runtime.secrets.redact))
+
+    options: dict[str, Any] = {"runtime": monitor.telemetry, "interceptors": interceptors}
+    async with connected(settings, say=log.info, meanwhile=observe, **options) as runs:
+        await deployed.work(runs, monitor, stop, new_store=new_store)

@@ -2,17 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import LocalStore, from_url
+from obstore.store import LocalStore, S3Store
 
 from chainstay.clients.cipher import Cipher, LockedError
 from chainstay.flow.data import digest
+from chainstay.flow.errors import ChainstayError
 from chainstay.settings import Settings
 
 
@@ -32,6 +34,14 @@ def run_folder(run_id: str) -> str:
     return f"runs/{digest(run_id.encode())}"
 
 
+def _bucket(location: str) -> S3Store:
+    if not location.startswith("s3://"):
+        raise ChainstayError("invalid_input", "CHAINSTAY_BLOBS must be a folder or s3://BUCKET/PREFIX.")
+    # The library refuses an http:// endpoint unless it is also told to allow one, which AWS's own tools do not need.
+    plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+    return S3Store.from_url(location, client_options={"allow_http": True} if plain else None)
+
+
 class Blobs:
     def __init__(self, location: str, cipher: Cipher) -> None:
         self.location = location
@@ -40,7 +50,7 @@ class Blobs:
         with self._translated(""):
             if self._folder:
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.store = LocalStore(self._folder, automatic_cleanup=False) if self._folder else from_url(location)
+            self.store = LocalStore(self._folder, automatic_cleanup=False) if self._folder else _bucket(location)
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -87,6 +97,32 @@ class Blobs:
     async def delete(self, key: str) -> None:
         with self._translated(key):
             await obstore.delete_async(self.store, key)
+
+    async def walk(self, prefix: str) -> AsyncIterator[tuple[str, int, float]]:
+        """The key, size and time of writing of each blob, without holding them all."""
+        with self._translated(prefix):
+            async for batch in obstore.list(self.store, prefix, chunk_size=1000):
+                for meta in batch:
+                    yield meta["path"], meta["size"], meta["last_modified"].timestamp()
+
+    async def delete_folder(self, prefix: str, *, last: str) -> None:
+        """The blob named `last` outlives the others, so that a removal which is cut short can be finished."""
+        label = f"{prefix}/{last}"
+        for keys in ([key for key in await self.keys(prefix) if key != label], [label]):
+            with self._translated(prefix), suppress(FileNotFoundError):
+                await obstore.delete_async(self.store, keys)
+        if self._folder:
+            await asyncio.to_thread(shutil.rmtree, self._folder / prefix, ignore_errors=True)
+            with suppress(OSError):  # It is not empty.
+                (self._folder / prefix).parent.rmdir()
+
+    def remove_empty_folders(self, prefix: str, before: float) -> None:
+        """Only those untouched since `before`: a new one is about to get its first blob. Blocks."""
+        if self._folder:
+            folders = (Path(path) for path, _, files in os.walk(self._folder / prefix, topdown=False) if not files)
+            for folder in [folder for folder in folders if folder.stat().st_mtime < before]:
+                with suppress(OSError):
+                    folder.rmdir()
 
     def put_blocking(self, key: str, content: bytes) -> None:
         with self._translated(key):

@@ -14,19 +14,24 @@ PACKAGE = "temporalio-cli >=1.7,<2"
 
 def temporal_binary(say: Callable[[str], None]) -> Path:
     """`temporal` from PATH, or else conda-forge's build, kept in the user's cache folder."""
-    if found := shutil.which("temporal"):
+    try:
+        return find_program("temporal", PACKAGE, say)
+    except Exception as error:  # rattler's errors share no base class
+        cause = str(error).strip().partition("\n")[0]
+        raise ChainstayError(
+            "connection",
+            f"Could not install Temporal from conda-forge into {_cache_folder() / 'bin'}: {cause}. Check the network "
+            "and try again, put the `temporal` program on PATH, or set TEMPORAL_ADDRESS to a running server.",
+        ) from error
+
+
+def find_program(name: str, package: str, say: Callable[[str], None]) -> Path:
+    """A program that is one self-contained file in its conda-forge package."""
+    if found := shutil.which(name):
         return Path(found).absolute()
-    binary = _cache_folder() / "bin" / "temporal"
+    binary = _cache_folder() / "bin" / name
     if not binary.exists():
-        try:
-            _install_once(binary, say)
-        except Exception as error:  # rattler's errors share no base class
-            cause = str(error).strip().partition("\n")[0]
-            raise ChainstayError(
-                "connection",
-                f"Could not install Temporal from conda-forge into {binary.parent}: {cause}. Check the network and "
-                "try again, put the `temporal` program on PATH, or set TEMPORAL_ADDRESS to a running server.",
-            ) from error
+        _install_once(binary, package, say)
     return binary
 
 
@@ -36,7 +41,7 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "chainstay"
 
 
-def _install_once(binary: Path, say: Callable[[str], None]) -> None:
+def _install_once(binary: Path, package: str, say: Callable[[str], None]) -> None:
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
@@ -46,22 +51,22 @@ def _install_once(binary: Path, say: Callable[[str], None]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if binary.exists():
             return
-        say(f"Installing Temporal from conda-forge into {binary.parent} (only this once).")
-        for interrupted in cache.glob("temporal-download-*"):
+        say(f"Installing {binary.name} from conda-forge into {binary.parent} (only this once).")
+        for interrupted in cache.glob("download-*"):
             shutil.rmtree(interrupted)
         # In a thread, because the caller may be inside an event loop already.
         with (
-            tempfile.TemporaryDirectory(prefix="temporal-download-", dir=cache) as scratch,
+            tempfile.TemporaryDirectory(prefix="download-", dir=cache) as scratch,
             ThreadPoolExecutor() as pool,
         ):
-            pool.submit(asyncio.run, _download(Path(scratch))).result().rename(binary)
+            pool.submit(asyncio.run, _download(binary.name, package, Path(scratch))).result().rename(binary)
 
 
-async def _download(scratch: Path) -> Path:
+async def _download(name: str, package: str, scratch: Path) -> Path:
     from rattler import Gateway, VirtualPackage, install, solve
 
     records = await solve(
-        ["conda-forge"], [PACKAGE], gateway=Gateway(scratch / "index"), virtual_packages=VirtualPackage.detect()
+        ["conda-forge"], [package], gateway=Gateway(scratch / "index"), virtual_packages=VirtualPackage.detect()
     )
     await install(records, scratch / "prefix", cache_dir=scratch / "packages", show_progress=False)
-    return scratch / "prefix" / "bin" / "temporal"
+    return scratch / "prefix" / "bin" / name

@@ -1,0 +1,53 @@
+"""A deployed worker, from its checks to its drain."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from temporalio.client import Interceptor
+
+from chainstay.flow.errors import ChainstayError
+from chainstay.operations.monitor import Monitor
+from chainstay.operations.served import Served
+from chainstay.operations.store import check_store
+from chainstay.runs.control import Runs
+from chainstay.worker import build_worker
+
+log = logging.getLogger(__name__)
+
+
+def interceptors(stack: ExitStack, redact: Callable[[str], str]) -> list[Interceptor]:
+    """Turns tracing on, for as long as `stack` lasts, if OpenTelemetry's variables name a collector."""
+    named = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not named or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+        return []
+    try:
+        from chainstay.operations.traces import tracing
+    except ModuleNotFoundError:
+        message = "Sending traces needs the extra `otel`. Install chainstay[otel], or set OTEL_TRACES_EXPORTER=none."
+        raise ChainstayError("invalid_input", message) from None
+    return [stack.enter_context(tracing(redact))]
+
+
+async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: bool) -> None:
+    """Takes work until `stop`, then finishes the calls in flight and hands back the rest."""
+    runtime, task_queue = runs.runtime, runs.runtime.settings.task_queue
+    await check_store(runs.client, runtime, task_queue, new_store=new_store)
+    log.info("Flows are read from %s, and blobs kept in %s.", runtime.settings.flows.absolute(), runtime.blobs.location)
+    served = Served(runtime.catalog)
+    await asyncio.to_thread(served.report)
+    if stop.is_set():
+        return
+    async with build_worker(runs.client, task_queue) as worker:
+        while not worker.is_running:
+            await asyncio.sleep(0.005)
+        watching = asyncio.create_task(served.watch())
+        monitor.serving = runs
+        log.info("The worker is ready on the task queue %s. Health and metrics are at %s", task_queue, monitor.url)
+        await stop.wait()
+        monitor.serving = None
+        watching.cancel()
+        log.info("Stopping once the calls in flight have finished.")
+    log.info("Stopped.")

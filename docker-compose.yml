@@ -1,0 +1,90 @@
+# Temporal on PostgreSQL, its web UI and a worker. See docs/deploy.md.
+name: chainstay
+
+services:
+  postgres:
+    image: postgres:16
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: temporal
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-temporal}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, because the server that sets up a new database answers on its socket and then stops.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, temporal]
+      interval: 2s
+      retries: 60
+
+  temporal:
+    image: temporalio/auto-setup:1.29.1
+    restart: unless-stopped
+    depends_on:
+      postgres: {condition: service_healthy}
+    environment:
+      DB: postgres12
+      DB_PORT: "5432"
+      POSTGRES_SEEDS: postgres
+      POSTGRES_USER: temporal
+      POSTGRES_PWD: ${POSTGRES_PASSWORD:-temporal}
+      DEFAULT_NAMESPACE_RETENTION: 720h
+      DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/tuning.yaml
+    configs:
+      - {source: tuning, target: /etc/temporal/tuning.yaml}
+    ports:
+      - 127.0.0.1:7233:7233
+    healthcheck:
+      test: [CMD, temporal, workflow, list, --limit, "1", --address, "temporal:7233"]
+      interval: 5s
+      retries: 60
+
+  ui:
+    image: temporalio/ui:2.34.0
+    restart: unless-stopped
+    depends_on:
+      temporal: {condition: service_healthy}
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+    ports:
+      - 127.0.0.1:8233:8080
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080/"]
+      interval: 10s
+
+  worker:
+    build: .
+    restart: unless-stopped
+    depends_on:
+      temporal: {condition: service_healthy}
+    env_file:
+      - {path: .env, required: false}
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+      CHAINSTAY_CONNECTIONS: /app/config/connections.yaml
+    volumes:
+      - ./flows:/app/flows:ro
+      - ./config:/app/config:ro
+      - state:/state
+      - data:/data
+    ports:
+      - 127.0.0.1:9464:9464
+    # Keep this above the longest `timeout` of a call: a worker that is killed leaves its writes in flight in doubt.
+    stop_grace_period: 10m
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9464/readyz')"]
+      interval: 10s
+      timeout: 8s
+      start_period: 30s
+
+configs:
+  tuning:
+    # By default each step waits 100 ms for its queue to be read, and a run cannot be retried within a second.
+    content: |
+      history.transferProcessorMaxPollRPS: [{value: 2000}]
+      history.workflowIdReuseMinimalInterval: [{value: 0s}]
+      system.enableActivityEagerExecution: [{value: true}]
+
+volumes:
+  postgres:
+  state:
+  data:
