@@ -1,5 +1,7 @@
 """What a run says while it goes: log lines and streamed text. It is kept in the blob store, so it costs no history."""
 
+import asyncio
+import math
 import os
 import time
 from typing import Literal, TypedDict
@@ -7,6 +9,10 @@ from typing import Literal, TypedDict
 from chainstay.clients.blobs import Blobs
 from chainstay.clients.secrets import Secrets
 from chainstay.flow.data import dumps, loads
+
+_FOLDER_SECONDS = 20
+"""Lines are filed by time, so that following a long stream costs no more than following a short one."""
+_FULL_LOOK_SECONDS = 5.0
 
 
 class Line(TypedDict):
@@ -25,6 +31,7 @@ class Feed:
         self._secrets = secrets
         self._lines: list[Line] = []
         self._held: dict[str, str] = {}
+        self._flushing = asyncio.Lock()
 
     def log(self, text: str) -> None:
         self._lines.append(Line(kind="log", step=self._step, stream="", text=self._secrets.redact(text)))
@@ -44,9 +51,13 @@ class Feed:
             self._lines.append(Line(kind="text", step=self._step, stream=stream, text=text))
 
     async def flush(self) -> None:
-        lines, self._lines = self._lines, []
-        if lines:
-            await self._blobs.put(f"{self._root}/feed/{time.time_ns()}-{os.urandom(3).hex()}", dumps(lines))
+        # One at a time, or a reader could see later text before earlier.
+        async with self._flushing:
+            lines, self._lines = self._lines, []
+            if lines:
+                now = time.time_ns()
+                key = f"{self._root}/feed/{_folder(now / 1e9)}/{now}-{os.urandom(3).hex()}"
+                await asyncio.shield(self._blobs.put(key, dumps(lines)))
 
 
 class FeedReader:
@@ -54,11 +65,23 @@ class FeedReader:
 
     def __init__(self, blobs: Blobs, root: str) -> None:
         self._blobs = blobs
-        self._root = root
+        self._prefix = f"{root}/feed"
         self._seen: set[str] = set()
+        self._looked = -math.inf
 
-    async def read(self) -> list[Line]:
-        keys = [key for key in await self._blobs.keys(f"{self._root}/feed") if key not in self._seen]
+    async def read(self, *, last: bool = False) -> list[Line]:
+        """Looks everywhere now and then, and the `last` time, since a worker's clock may be far from ours."""
+        now = time.time()
+        prefixes = [f"{self._prefix}/{_folder(now) + step}" for step in (-1, 0, 1)]
+        if last or abs(now - self._looked) > _FULL_LOOK_SECONDS:
+            prefixes, self._looked = [self._prefix], now
+        # Newest first: a blob that appears meanwhile is then never found without those before it.
+        listed = [key for prefix in reversed(prefixes) for key in await self._blobs.keys(prefix)]
+        keys = sorted(key for key in listed if key not in self._seen)
         contents = await self._blobs.get_all(keys)
         self._seen.update(keys)
         return [line for content in contents for line in loads(content)]
+
+
+def _folder(seconds: float) -> int:
+    return int(seconds // _FOLDER_SECONDS)

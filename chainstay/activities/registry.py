@@ -6,10 +6,11 @@ from typing import Any, get_type_hints
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from chainstay.activities import launches, rounds, upkeep
+from chainstay.activities import launches, outputs, rounds, upkeep
 from chainstay.activities.batch import run_batch
 from chainstay.activities.runtime import Runtime
 from chainstay.flow import messages
+from chainstay.flow.conversation import CLAUDE_TOOL, CLAUDE_TURN
 from chainstay.flow.errors import ChainstayError
 
 Body = Callable[[Runtime, Any], Awaitable[Any]]
@@ -23,11 +24,12 @@ _OWN: dict[str, Body] = {
     messages.NOTIFY: upkeep.prepare_notification,
     messages.FINISH: upkeep.finish,
     messages.RELEASE: upkeep.release,
+    messages.LOAD_OUTPUT: outputs.load_output,
 }
 
 
 def all_activities(runtime: Runtime) -> list[Callable[..., Any]]:
-    nodes = dict.fromkeys((spec.activity for spec in runtime.specs.values()), run_batch)
+    nodes = dict.fromkeys([*(spec.activity for spec in runtime.specs.values()), CLAUDE_TURN, CLAUDE_TOOL], run_batch)
     return [_define(runtime, name, body) for name, body in (_OWN | nodes).items()]
 
 

@@ -67,7 +67,7 @@ class Agent(Prompted):
     activity = "agent"
     default_timeout = 600
     verbatim = ("tools", "output_schema")
-    standalone = ("prompt", "system", "connections", "model", "max_tokens", "max_steps", "account")
+    standalone = ("prompt", "system", "connections", "model", "max_tokens", "max_steps", "account", "output_schema")
 
     type: Literal["agent"] = "agent"
     tools: list[Tool] = []

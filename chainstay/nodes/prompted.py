@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, Field
 
 from chainstay.flow.connection import Connection
-from chainstay.flow.fields import Names, Spec, Text
 from chainstay.flow.conversation import CLAUDE_TOOL, CLAUDE_TURN
+from chainstay.flow.fields import Names, Spec, Text
 from chainstay.flow.step import CallStep, Step
 
 EMPTY_PROMPT = "the prompt is empty. Write what Claude should do in `prompt`"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from chainstay.flow import messages
 from chainstay.flow.messages import Job, Outcome, Query, Round, Value
 from chainstay.flow.record import Failure
+from chainstay.workflows.agent import run_agent
 from chainstay.workflows.children import run_child
 from chainstay.workflows.units import JobRunner, Unit, Units
 
@@ -55,4 +56,4 @@ async def run_rounds(units: Units, unit: Unit, job: Job) -> Outcome:
         run.forget(key)
 
 
-RUNNERS: dict[str, JobRunner] = {"wait": run_wait, "flow": run_flow, "repeat": run_rounds}
+RUNNERS: dict[str, JobRunner] = {"wait": run_wait, "flow": run_flow, "repeat": run_rounds, "agent": run_agent}

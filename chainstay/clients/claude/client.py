@@ -32,7 +32,7 @@ class Claude:
 
     async def send(self, account: Account, request: Json, *, stream: bool, on_text: Callable[[str], None]) -> Reply:
         """Posts `request`, a body for the Messages API, and passes streamed text to `on_text` as it arrives."""
-        client = await self._client(account)
+        client = await self.open(account)
 
         import anthropic
 
@@ -79,7 +79,7 @@ class Claude:
         for client in clients.values():
             await client.close()
 
-    async def _client(self, account: Account) -> "AsyncAnthropic":
+    async def open(self, account: Account) -> "AsyncAnthropic":
         async with self._opening:
             if account not in self._clients:
                 # Importing the SDK takes most of a second, which would hold up every heartbeat.

@@ -103,7 +103,9 @@ class Assembly:
             problem += f" The category given was {category}."
         if reply.connector_calls:
             problem += f" These tools may have run already: {', '.join(dict.fromkeys(reply.connector_calls))}."
-        raise ChainstayError("model_error", problem, details={"usage": reply.usage, "stop_reason": reply.stop_reason})
+        ran = {"tools": reply.connector_calls} if reply.connector_calls else {}
+        details = {"usage": reply.usage, "stop_reason": reply.stop_reason, **ran}
+        raise ChainstayError("model_error", problem, details=details)
 
     def _extend(self, block: Json, fragments: list[str], delta: Json) -> None:
         match delta["type"]:
