@@ -99,7 +99,7 @@ class Budget:
                     if self._slots or now < self._ask_at:
                         await asyncio.sleep((self._slots[0] - ahead if self._slots else self._ask_at) - now)
                     else:
-                        await asyncio.shield(self._refill())
+                        await asyncio.shield(self._refill(self._round_trip + self._fence_time))
         return None
 
     def _take(self, now: float) -> float:
@@ -107,7 +107,7 @@ class Budget:
         self._recent.append(now)
         # Steady demand is met ahead of time. A lone call takes no slot that it will not use.
         if len(self._slots) < min(self._demand() // 2, self._block) and now >= self._ask_at:
-            self._refill()
+            self._refill(0)
         return slot
 
     def _demand(self) -> int:
@@ -115,16 +115,14 @@ class Budget:
             self._recent.popleft()
         return len(self._recent)
 
-    def _refill(self) -> "asyncio.Task[None]":
+    def _refill(self, lead: float) -> "asyncio.Task[None]":
         if self._fetching is None or self._fetching.done():
-            self._fetching = asyncio.create_task(self._fetch())
+            self._fetching = asyncio.create_task(self._fetch(lead))
         return self._fetching
 
-    async def _fetch(self) -> None:
+    async def _fetch(self, lead: float) -> None:
         count = min(max(self._demand(), 1), self._block)
-        request = Request(
-            interval=self._interval, burst=self._burst, count=count, lead=self._round_trip + self._fence_time
-        )
+        request = Request(interval=self._interval, burst=self._burst, count=count, lead=lead)
         start: WithStartWorkflowOperation[Any, None] = WithStartWorkflowOperation(
             LIMITER, Schedule(), id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING, **self._options()
         )
@@ -144,7 +142,7 @@ class Budget:
         first = grant.first - self._clock_offset
         self._slots.extend(first + number * self._interval for number in range(grant.count))
         if not grant.count:  # At random, so that no worker is always second.
-            self._ask_at = first - request.lead - random.uniform(0.5, 1.5)
+            self._ask_at = first - lead - random.uniform(0.5, 1.5)
         elif self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch(grant.run_id))
 

@@ -76,8 +76,8 @@ class Secrets:
             place = (flow["steps"][keys[1]]["id"], *keys[2:]) if keys[0] == "steps" else keys
             name = digest(dumps([file, place, counts[keys], server_of(flow, keys)]))
             self._write(name, secret)
-            # Only whole occurrences, or the password `a` would be cut out of the host's name.
-            whole = rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
+            # A short one only where it is whole, or the password `a` would be cut out of the host's name.
+            whole = re.escape(secret) if len(secret) > 12 else rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
             holder[keys[-1]] = re.sub(whole, f"${{secret:{name}}}", holder[keys[-1]])
         return lifted
 

@@ -35,13 +35,11 @@ _SERVER_FIELDS = {"api_key", "connections", "accounts", "connection", "servers",
 _DATA_FIELDS = {"arguments", "body"}
 _NOT_SENT = {"values", "with", "output", "inputs", "output_schema", "origin"}
 
-_VALUE = r"(?P<secret>(?:\$\{[^}]*\}|[^\s&#\"'{}])+)"
+_VALUE = re.compile(r"(?:(?:Bearer|Basic|Token) +)?(?P<secret>(?:\$\{[^}]*\}|[^\s&#\"'{}])+)")
 _SCHEME = re.compile(r"^(?:Bearer|Basic|Token|Bot|ApiKey) +", re.IGNORECASE)
 _USERINFO = re.compile(r"://(?:[^\s/:@]*:|(?=\$|[^\s/@]{16}))(?P<secret>[^\s/@]+)@")
 _ISSUED = re.compile(r"(?<![\w./-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)[\w-]{16,}")
-_PAIR = re.compile(
-    rf"(?<![\w-])(?P<name>[\w-]{{1,64}})(?P<by>=|\"? ?: *\"?(?!//))(?:(?:Bearer|Basic|Token) +)?{_VALUE}"
-)
+_LABEL = re.compile(r'(?<![\w-])(?<!\$\{)(?P<name>[\w-]{1,64})(?P<by>=|"? ?: *"?(?!//|\d{1,5}(?:/|$)))')
 _RANDOM = re.compile(r"(?=[\w.:=+-]*\d)(?=[\w.:=+-]*[A-Za-z])(?=.*[A-Za-z0-9]{12})[\w.:=+-]{20,}")
 
 
@@ -77,21 +75,25 @@ def carries_credentials(request: dict[str, Any]) -> bool:
 
 
 def _in_text(text: str, name: str, keys: Keys, *, strict: bool) -> Iterator[str]:
-    def named(name: str, value: str) -> bool:
-        if not strict:
-            return is_secret_name(name)
-        plain = name.lower() == "token" and "${" not in value and _PLAIN_TOKEN.fullmatch(value)
-        return bool(_SECRET_ARGUMENT.fullmatch(_snake(name))) and not plain
+    def named(name: str) -> bool:
+        return bool(_SECRET_ARGUMENT.fullmatch(_snake(name))) if strict else is_secret_name(name)
+
+    def plain(name: str, value: str) -> bool:
+        return strict and name.lower() == "token" and "${" not in value and bool(_PLAIN_TOKEN.fullmatch(value))
 
     setting = keys[-2:-1] in (("headers",), ("env",)) and not _IDENTIFIER.search(_snake(name))
-    if named(name, text) or (setting and _RANDOM.fullmatch(_SCHEME.sub("", text))):
+    if (named(name) and not plain(name, text)) or (setting and _RANDOM.fullmatch(_SCHEME.sub("", text))):
         yield _SCHEME.sub("", text)
     yield from (match["secret"] for match in _USERINFO.finditer(text))
     yield from _ISSUED.findall(text)
-    for pair in _PAIR.finditer(text):
-        prose = strict and pair["by"].strip() == ":"  # "Reset your password: follow the link"
-        if named(pair["name"], pair["secret"]) and not prose:
-            yield pair["secret"]
+    yield from (match[0] for match in VARIABLE.finditer(text) if match[2] and is_secret_name(match[1]))
+    done = 0
+    for label in _LABEL.finditer(text):
+        prose = strict and label["by"].strip() == ":"  # "Reset your password: follow the link"
+        if label.start() >= done and named(label["name"]) and not prose and (value := _VALUE.match(text, label.end())):
+            done = value.end()
+            if not plain(label["name"], value["secret"]):
+                yield value["secret"]
     # An ordinary request's path names a document; an MCP server's or a webhook's is often the key itself.
     step_url = keys[-1] == "url" and not _SERVER_FIELDS.intersection(keys[:-1])
     if re.match("https?://", text) and not strict and (not step_url or re.search(r"hook|/bot\d", text)):

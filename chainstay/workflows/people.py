@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, FailureError
+from temporalio.exceptions import FailureError
 
 from chainstay.flow import decisions, messages
 from chainstay.flow.decisions import Decision
@@ -95,7 +95,7 @@ class People:
             child = await run.local(messages.NOTIFY, Notice(run=run.state.run, wait=wait), dict)
             outcome = await run_child(run, wait.notify or "", child["id"], child["launch"], "notify", stoppable=False)
             failure = outcome.error
-        except ActivityError as error:
+        except FailureError as error:
             failure = failure_of(error)
         if failure:
             run.note(wait.step, f"The flow {wait.notify} could not tell anyone of the wait: {failure.message}")
