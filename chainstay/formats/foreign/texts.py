@@ -43,7 +43,7 @@ def joined(pieces: Pieces) -> str:
         # Jinja would join a last brace to the next piece, and would rewrite line ends.
         for index, piece in enumerate(pieces):
             if isinstance(piece, str):
-                parts[index] = re.sub(r"\r|\{\Z", lambda found: constant(found[0]).template(), parts[index])
+                parts[index] = re.sub(r"\r|\{(?=\r|\Z)", lambda found: constant(found[0]).template(), parts[index])
     return "".join(parts)
 
 
