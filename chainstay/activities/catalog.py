@@ -50,7 +50,7 @@ class Catalog:
     def connections(self) -> Connections:
         """A file caught half-saved does not fail the calls under way: its last good version stays in force."""
         loaded = self._refresh(self._connections, self._connections_file, self._read_connections)
-        if loaded.error and loaded.good == Connections():
+        if loaded.error and loaded.good in (None, Connections()):
             raise loaded.error
         return loaded.good or Connections()
 
