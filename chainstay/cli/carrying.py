@@ -5,7 +5,7 @@ from typing import Any
 
 from chainstay.cli.common import counted, say
 from chainstay.cli.following import Follower, approvals, leave_to_workers
-from chainstay.cli.hosting import is_hosted, move_to_host
+from chainstay.cli.hosting import find_host, is_hosted
 from chainstay.cli.options import Wanted, approver, user
 from chainstay.cli.wording import DUPLICATES, command
 from chainstay.flow import decisions
@@ -66,8 +66,7 @@ async def cancel(runs: Runs, view: View, wanted: Wanted, *, wait: bool) -> int:
 async def retry(runs: Runs, view: View, unknown: str, wanted: Wanted, *, wait: bool) -> int:
     record = view.record
     changes: dict[str, Any] = {"unknown": unknown, "approved_by": approver(wanted.yes)}
-    if is_hosted(view):
-        runs = await move_to_host(runs, view)
+    runs, host = await find_host(runs, view) if is_hosted(view) else (runs, None)
     await runs.retry(record.id, **changes)
     say(f"Retrying {record.id}.")
     doubts = sum(
@@ -83,8 +82,8 @@ async def retry(runs: Runs, view: View, unknown: str, wanted: Wanted, *, wait: b
             f"Not sent again: {counted(doubts, 'write')} with an unknown outcome. --skip-unknown goes on without; "
             f"--unknown sends again, which {DUPLICATES}."
         )
-    if is_hosted(view):
-        return await Follower(runs, record.id, wanted).follow(host=view.task_queue)
+    if host:
+        return await Follower(runs, record.id, wanted).follow(host=host)
     return await leave_to_workers(runs, record.id, wanted, wait=wait)
 
 
@@ -94,7 +93,7 @@ async def _carry_on(runs: Runs, view: View, chosen: list[Decision], wanted: Want
         for decision in chosen:
             _confirm(decision, await runs.get(run_id).decide(decision))
         return await leave_to_workers(runs, run_id, wanted, wait=wait)
-    runs = await move_to_host(runs, view)
+    runs, host = await find_host(runs, view)
     follower = Follower(runs, run_id, wanted)
 
     async def decide() -> None:
@@ -107,7 +106,7 @@ async def _carry_on(runs: Runs, view: View, chosen: list[Decision], wanted: Want
             except ChainstayError as error:
                 say(error.message)
 
-    return await follower.follow(host=view.task_queue, first=decide)
+    return await follower.follow(host=host, first=decide)
 
 
 def _confirm(decision: Decision, wait: Wait) -> None:

@@ -40,7 +40,8 @@ async def find_problems(servers: Servers, path: Path, *, live: bool = False) -> 
     checker = _Checker(servers, live=live)
     try:
         checker.attempt(servers.catalog.connections)
-        await checker.check(path.resolve())
+        if path.resolve() != servers.settings.connections.resolve():
+            await checker.check(path.resolve())
     finally:
         await checker.engine.close()
     return sorted(map(servers.secrets.redact, checker.lines), key=_file_and_line)

@@ -111,22 +111,26 @@ async def connected(
             )
             raise ChainstayError("connection", message) from None
         try:
-            yield Runs(client)
+            runs = Runs(client)
+            if client.namespace != "default":
+                await runs.check_namespace()
+            yield runs
         except RPCError as error:
             raise ChainstayError("connection", f"Temporal refused or did not answer: {error.message}") from None
 
 
 def is_configured() -> bool:
-    if os.environ.get("TEMPORAL_ADDRESS"):
-        return True
     # Importing the SDK to ask would hold up the embedded server, so first see whether it has a file to read.
     folders = (os.environ.get("XDG_CONFIG_HOME"), Path.home() / ".config", Path.home() / "Library/Application Support")
     files = (Path(folder, "temporalio/temporal.toml") for folder in folders if folder)
     if not (os.environ.keys() & {"TEMPORAL_CONFIG_FILE", "TEMPORAL_PROFILE"} or any(map(os.path.exists, files))):
-        return False
+        return bool(os.environ.get("TEMPORAL_ADDRESS"))
     from temporalio.envconfig import ClientConfig
 
-    return "target_host" in ClientConfig.load_client_connect_config()
+    try:
+        return "target_host" in ClientConfig.load_client_connect_config()
+    except Exception as error:  # The SDK does not export its ConfigError.
+        raise ChainstayError("invalid_input", f"Temporal's own settings cannot be read: {error}") from None
 
 
 @asynccontextmanager

@@ -5,14 +5,14 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, chdir, suppress
 
 from chainstay.cli import prompts
 from chainstay.cli.common import at_terminal, exit_status, say
 from chainstay.cli.display import open_display
-from chainstay.cli.hosting import is_hosted
+from chainstay.cli.hosting import Host, is_hosted
 from chainstay.cli.options import Wanted, approver
-from chainstay.cli.outputs import print_json, print_record, shown_path, write_out
+from chainstay.cli.outputs import print_json, print_record, write_out
 from chainstay.cli.wording import command, describe_end, describe_preview, describe_waits
 from chainstay.flow.decisions import Decision
 from chainstay.flow.errors import ChainstayError
@@ -23,6 +23,8 @@ from chainstay.worker import build_worker
 
 WAITING = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_FIXED_BY_AN_EDIT = {"invalid_flow", "invalid_input", "template", "invalid_arguments", "script_error", "failed"}
+"""A retry has the same flow and input, so it is not suggested for these."""
 _LOGIN_TRY_SECONDS = 2.0
 """A wait for a login is out of sight while the run tries the call again."""
 
@@ -32,22 +34,23 @@ class Follower:
         self._runs = runs
         self._handle = runs.get(run_id)
         self._wanted = wanted
-        self._again = [*(["--out", shown_path(wanted.out)] if wanted.out else []), *["--json"] * wanted.as_json]
+        self._again = [*(["--out", str(wanted.out)] if wanted.out else []), *["--json"] * wanted.as_json]
         self._display = open_display()
         self._decided: set[str] = set()
         self._signal = 0
 
     async def follow(
-        self, *, host: str | None = None, first: Callable[[], Awaitable[object]] | None = None, ask: bool = True
+        self, *, host: Host | None = None, first: Callable[[], Awaitable[object]] | None = None, ask: bool = True
     ) -> int:
-        """Gives the exit status. `host` is a task queue to serve meanwhile; `first` is called once that is up."""
+        """Gives the exit status. With `host`, a worker runs meanwhile; `first` is called once that is up."""
         loop = asyncio.get_running_loop()
         view = None
         async with AsyncExitStack() as stack:
             for number in _SIGNALS:
                 stack.callback(loop.remove_signal_handler, number)
             if host:  # Leaving it lets the calls in flight finish.
-                await stack.enter_async_context(build_worker(self._runs.client, host))
+                stack.enter_context(chdir(host.folder))
+                await stack.enter_async_context(build_worker(self._runs.client, host.task_queue))
             if first:
                 await first()
             stack.callback(self._display.stop)
@@ -78,7 +81,7 @@ class Follower:
         written = False
         try:
             if out and dry:
-                say(f"A dry run does not write {shown_path(out)}.")
+                say(f"A dry run does not write {out}.")
             elif out and view.run and record.status == "completed":
                 await write_out(out, output, self._runs.runtime.values(view.run))
                 written = True
@@ -97,10 +100,10 @@ class Follower:
         counts = [step.rows for step in record.steps.values() if step.rows]
         lines = []
         if record.error and any(rows.succeeded for rows in counts):
-            export = command("status", record.id, "--out", shown_path(out) if out else "rows.csv")
+            export = command("status", record.id, "--out", str(out) if out else "rows.csv")
             lines.append(f"  {export}  # the rows so far")
-        failed = any(rows.failed for rows in counts) or (record.error and record.error.step)
-        if failed and view.run and not view.run.options.dry_run:
+        codes = {code for rows in counts for code in rows.errors} | ({record.error.code} if record.error else set())
+        if codes - _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run:
             lines.append(f"  {command('retry', record.id, *self._again)}  # redoes only what failed")
         return lines
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import os
 from pathlib import Path
+from typing import NamedTuple
 
 from temporalio import runtime as temporal_runtime
 
@@ -17,6 +17,12 @@ from chainstay.worker import RUN_QUEUE, ChainstayPlugin, connect
 _PLACES = ("flows", "connections", "data")
 
 
+class Host(NamedTuple):
+    task_queue: str
+    folder: str = "."
+    """The worker's working folder, in which stdio servers start."""
+
+
 def describe_host(settings: Settings) -> dict[str, str]:
     return {"cwd": str(Path.cwd())} | {name: str(getattr(settings, name).absolute()) for name in _PLACES}
 
@@ -25,21 +31,20 @@ def is_hosted(view: View) -> bool:
     return view.task_queue.startswith(RUN_QUEUE)
 
 
-async def move_to_host(runs: Runs, view: View) -> Runs:
-    """Goes to the folder that the run began in, and gives a client that finds the files that it found."""
-    host = view.run.options.host if view.run else {}
-    if not host:
+async def find_host(runs: Runs, view: View) -> tuple[Runs, Host]:
+    """A client that finds the files that the run found, and where its worker goes."""
+    found = view.run.options.host if view.run else {}
+    if not found:
         root = view.task_queue.removeprefix(RUN_QUEUE)
         raise ChainstayError("invalid_input", f"{view.record.id} is a part of the run {root}. Name that one.")
+    if not Path(found["cwd"]).is_dir():
+        message = f"{view.record.id} began in {found['cwd']}, and can only go on there. Restore that folder."
+        raise ChainstayError("invalid_input", message)
     settings = runs.runtime.settings
-    places = {name: Path(host[name]) for name in _PLACES} | {"home": settings.private_folder("")}
+    places = {name: Path(found[name]) for name in _PLACES} | {"home": settings.private_folder("")}
     plugin = ChainstayPlugin(settings.model_copy(update=places))
-    try:
-        os.chdir(host["cwd"])
-    except OSError as error:
-        message = f"{view.record.id} began in {host['cwd']}, and can only go on there: {error.strerror}."
-        raise ChainstayError("invalid_input", message) from None
-    return Runs(await connect(plugin, runs.client.service_client.config.target_host))
+    client = await connect(plugin, runs.client.service_client.config.target_host)
+    return Runs(client), Host(view.task_queue, found["cwd"])
 
 
 def quieten() -> None:

@@ -29,7 +29,7 @@ def _checked_out(_context: click.Context, _option: click.Parameter, path: Path |
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         cause = "cannot be written to" if folder.is_dir() else "does not exist"
         raise ChainstayError("invalid_input", f"--out {path}: the folder {folder} {cause}. Choose another.")
-    return path.absolute()  # Carrying a run on changes the working folder.
+    return path
 
 
 out_option = click.option(

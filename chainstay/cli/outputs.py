@@ -1,7 +1,6 @@
 """JSON on standard output and in files. A table is written a page at a time."""
 
 import asyncio
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,13 +45,7 @@ async def write_out(path: Path, output: Any, values: Values) -> None:
         raise ChainstayError("invalid_input", message)
     else:
         await asyncio.to_thread(export, path, await values.table(rows))
-    say(f"Wrote {'the output' if rows is None else counted(len(rows), 'row')} to {shown_path(path)}")
-
-
-def shown_path(path: Path) -> str:
-    """As the shell that started the command would name it."""
-    here = os.environ.get("PWD", "/")
-    return str(path.relative_to(here) if path.is_relative_to(here) and here != "/" else path)
+    say(f"Wrote {'the output' if rows is None else counted(len(rows), 'row')} to {path}")
 
 
 def _write_json(path: Path, value: Any) -> None:

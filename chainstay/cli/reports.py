@@ -12,7 +12,7 @@ import click
 
 from chainstay.cli.common import counted, printable, say
 from chainstay.cli.following import warn_if_unserved
-from chainstay.cli.outputs import print_json, print_record, shown_path, write_out
+from chainstay.cli.outputs import print_json, print_record, write_out
 from chainstay.cli.wording import describe_end, describe_step, describe_waits
 from chainstay.clients.tables import write_rows
 from chainstay.flow.data import as_text, dumps, loads
@@ -71,7 +71,7 @@ async def show_audit(runs: Runs, run_id: str, out: Path | None, *, waiting: bool
                 yield line
 
     if out:
-        say(f"Wrote {counted(await _export(out, lines()), 'line')} to {shown_path(out)}")
+        say(f"Wrote {counted(await _export(out, lines()), 'line')} to {out}")
     elif as_json:
         opening = b"["
         async for line in lines():

@@ -12,7 +12,7 @@ from chainstay.cli import carrying
 from chainstay.cli.checking import find_problems, scripts_of
 from chainstay.cli.common import say
 from chainstay.cli.following import Follower, leave_to_workers
-from chainstay.cli.hosting import describe_host
+from chainstay.cli.hosting import Host, describe_host
 from chainstay.cli.inputs import read_input
 from chainstay.cli.options import Wanted, approver
 from chainstay.cli.running import Asked
@@ -73,7 +73,7 @@ async def _host(runs: Runs, flow: Flow, given: Any, asked: Asked, run_id: str, w
         handle = await _start(runs, flow, given, asked, id=run_id, task_queue=RUN_QUEUE + run_id, options=options)
         say(f"Run {run_id} {'started' if handle.started else 'exists already'}.")
 
-    return await Follower(runs, run_id, wanted).follow(host=RUN_QUEUE + run_id, first=begin)
+    return await Follower(runs, run_id, wanted).follow(host=Host(RUN_QUEUE + run_id), first=begin)
 
 
 async def start_deployed(runs: Runs, name: str, asked: Asked, wanted: Wanted, *, wait: bool) -> int:

@@ -10,10 +10,11 @@ from itertools import islice
 from typing import Any
 
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.activities.launches import launch_key, prepare_launch, save_launch
 from chainstay.activities.runtime import Runtime
@@ -110,6 +111,20 @@ class Runs:
             if ours and found.id not in seen and not (found.parent_id and found.id.startswith(f"{found.parent_id}/")):
                 seen.add(found.id)
                 yield (await read_record(found))[0]
+
+    async def check_namespace(self) -> None:
+        """Otherwise a misspelt namespace looks like a run that does not exist."""
+        try:
+            await self.client.workflow_service.describe_namespace(
+                DescribeNamespaceRequest(namespace=self.client.namespace)
+            )
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                message = (
+                    f"Temporal has no namespace {self.client.namespace!r}. Check TEMPORAL_NAMESPACE, or create it."
+                )
+                raise ChainstayError("connection", message) from None
+            raise
 
     async def is_served(self, task_queue: str) -> bool:
         """Whether a worker has polled the queue lately. An idle one does so once a minute."""

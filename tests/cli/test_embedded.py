@@ -39,3 +39,10 @@ def test_a_profile_is_used_in_place_of_the_embedded_server(shell, monkeypatch):
     monkeypatch.setenv("HOME", str(shell.directory))
     shell("runs")
     assert not (shell.settings.home / "temporal").exists()
+
+
+def test_wrong_temporal_settings_are_named(shell, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "absent")
+    assert "no namespace 'absent'" in shell("status", "any", status=1).err
+    monkeypatch.setenv("TEMPORAL_PROFILE", "absent")
+    assert "settings cannot be read" in shell("runs", status=2).err
