@@ -14,7 +14,7 @@ from pathlib import Path
 
 SERVER = {
     "name": "wiki",
-    "url": os.environ.get("SMOKE_MCP_URL", "https://mcp.deepwiki.com/mcp"),
+    "url": "https://mcp.deepwiki.com/mcp",
     "tool_configuration": {"allowed_tools": ["read_wiki_structure"]},
     "read_only": ["*"],
 }

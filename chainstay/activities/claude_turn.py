@@ -3,7 +3,7 @@
 from typing import Any
 
 from chainstay.activities.call import Call, CallContext
-from chainstay.activities.conversation import Conversation, Exchange, Opening, later_messages, output_of, spoken
+from chainstay.activities.conversation import Conversation, Exchange, Opening, Recent, later_messages, output_of, spoken
 from chainstay.activities.prompts import ask, find_account, stream_name
 from chainstay.clients.claude.output_schema import read_answer, with_schema
 from chainstay.clients.claude.reply import Json
@@ -41,7 +41,9 @@ class _Turn:
         self.model = opening.prompt.model
 
     async def take(self) -> dict[str, Any]:
-        earlier = await self._conversation.exchanges(0, self._place.turn)
+        recent = self._context.work.runtime.client(Recent)
+        earlier = recent.take(self._place.folder)[: self._place.turn]
+        earlier += await self._conversation.exchanges(len(earlier), self._place.turn)
         exchange = await self._conversation.find(self._place.turn)
         if exchange is None:
             exchange = await self._ask(earlier)
@@ -54,6 +56,8 @@ class _Turn:
         following = Next(calls=self._parts(exchange))
         if self._is_final(exchange) and not self._misfit(exchange):
             following.answer = await self._store_answer([*earlier, exchange])
+        else:
+            recent.keep(self._place.folder, [*earlier, exchange])
         return {"result": following.model_dump(), "usage": exchange.reply.usage}
 
     async def _ask(self, earlier: list[Exchange]) -> Exchange:

@@ -15,6 +15,7 @@ from chainstay.flow.data import digest, dumps, loads
 from chainstay.flow.record import Message, Usage, add_counts
 
 PROMPT_DIFFERS = "Tools may have written already, so the conversation went on from its first prompt, which now differs."
+_RECENT = 32
 
 
 class Offer(Message):
@@ -54,6 +55,24 @@ class Exchange(Message):
     @property
     def calls(self) -> list[Json]:
         return [block for block in self.message["content"] if block["type"] == "tool_use"]
+
+
+class Recent:
+    """The exchanges of the conversations that a worker had last, so that a turn reads only what is new."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, list[Exchange]] = {}
+
+    def take(self, folder: str) -> list[Exchange]:
+        return self._known.pop(folder, [])
+
+    def keep(self, folder: str, exchanges: list[Exchange]) -> None:
+        self._known[folder] = exchanges
+        if len(self._known) > _RECENT:
+            del self._known[next(iter(self._known))]
+
+    async def close(self) -> None:
+        self._known.clear()
 
 
 class Conversation:

@@ -3,7 +3,7 @@
 import json
 
 from tests.support.claude_script import by_turn, half_tool_use, reply, status, tool_use
-from tests.support.flows import called, flow, ids
+from tests.support.flows import call, called, flow, ids
 from tests.support.project import until
 from tests.support.prompts import agent, results, turn_of
 from tests.support.servers import Ledger, is_running
@@ -165,6 +165,48 @@ async def test_its_own_tools_are_flows_scripts_and_requests(project, claude, led
     assert (saved[0], added, missing[0], posted) == (False, (False, "42"), True, (False, "From elsewhere."))
     assert (called(ledger, "create"), other.requests[0]["messages"][0]["content"]) == ([4], "Hi")
     assert {"save", "add", "POST"} <= {line.get("tool") for line in await project.audit(record.id)}
+
+
+async def test_a_flow_that_wrote_and_then_failed_is_not_run_again_unasked(project, claude, ledger):
+    project.write(flow(ledger, call("write", "create", id=1), call("then", "fail", message="no")), "save")
+    claude([reply(tool_use("save", {})), reply(tool_use("save", {}))])
+
+    record = await project.run({"steps": [agent(connections=[], tools=["save"])]}, yes=True)
+
+    assert "could repeat it" in record.waiting[0].message
+    assert called(ledger, "create") == [1]
+
+
+async def test_a_cancelled_agent_is_carried_on_by_retry(project, claude, ledger):
+    ledger.fault(hold=True, tool="get")
+    api = claude([reply(tool_use("create", {"id": 1}), tool_use("get", {"id": 1})), "Done."])
+    handle = await project.start(flow(ledger, agent()))
+
+    async def written():
+        return ("create", "succeeded") in [(line["tool"], line["outcome"]) for line in await project.audit(handle.id)]
+
+    await until(lambda: ledger.calls("get"))
+    await until(written)
+    await handle.cancel()
+    assert (await project.wait(handle.id)).status == "cancelled"
+    ledger.clear_faults()
+
+    assert (await project.retry(handle.id)).output["text"] == "Done."
+    assert [failed for failed, _ in results(api.requests[1])] == [False, False]
+    assert (called(ledger, "create"), len(api.requests)) == ([1], 2)
+
+
+async def test_each_round_of_each_row_is_a_conversation_and_a_dry_run_has_none(project, claude, ledger):
+    api = claude(by_turn(reply(tool_use("get", {"id": 1})), lambda request: request["messages"][0]["content"] + "!"))
+    rounds = {"until": "result.endswith('!!')"}
+    step = agent(prompt="{{ previous or row.id }}", for_each="{{ rows }}", repeat=rounds)
+
+    dry = await project.run(flow(ledger, step), rows=ids(2), dry_run=True)
+    assert (dry.error, api.requests) == (None, [])
+    record = await project.run(None, rows=ids(2))
+
+    assert [row["ask"] for row in record.output["rows"]] == ["0!!", "1!!"]
+    assert record.usage["input_tokens"] == 80
 
 
 async def test_rows_get_validated_data_and_one_correction(project, claude):
