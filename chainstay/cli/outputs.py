@@ -1,6 +1,7 @@
 """JSON on standard output and in files. A table is written a page at a time."""
 
 import asyncio
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +18,15 @@ from chainstay.flow.errors import ChainstayError
 from chainstay.flow.record import Record
 
 _SHOWN_ROWS = 2000
+_SHOWN_AT_TERMINAL = 20
+"""More would scroll the closing line away."""
 
 
 def print_json(value: Any, *, brief: bool = False) -> None:
     """With `brief`, a large table is shown as its handle."""
     terminal = sys.stdout.isatty()
-    for piece in _pieces(value, b"\n" if terminal else b"", brief=brief):
+    most = math.inf if not brief else _SHOWN_AT_TERMINAL if terminal else _SHOWN_ROWS
+    for piece in _pieces(value, b"\n" if terminal else b"", most):
         sys.stdout.buffer.write(printable(piece.decode()).encode() if terminal else piece)
     sys.stdout.buffer.write(b"\n")
     sys.stdout.buffer.flush()
@@ -50,14 +54,14 @@ async def write_out(path: Path, output: Any, values: Values) -> None:
 
 def _write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
-        file.writelines(_pieces(value, b"\n", brief=False))
+        file.writelines(_pieces(value, b"\n", math.inf))
         file.write(b"\n")
 
 
-def _pieces(value: Any, margin: bytes, *, brief: bool) -> Iterator[bytes]:
+def _pieces(value: Any, margin: bytes, most_rows: float) -> Iterator[bytes]:
     """`margin` starts a line at this depth, and is empty for compact JSON."""
     inner = margin and margin + b"  "
-    if isinstance(value, Table) and brief and len(value) > _SHOWN_ROWS:
+    if isinstance(value, Table) and len(value) > most_rows:
         yield dumps(value.handle())
     elif isinstance(value, Table):
         yield b"["
@@ -71,5 +75,5 @@ def _pieces(value: Any, margin: bytes, *, brief: bool) -> Iterator[bytes]:
         yield b"{" if named else b"["
         for index, item in enumerate(value):
             yield b"," * bool(index) + inner + (dumps(item) + b": " if named else b"")
-            yield from _pieces(value[item] if named else item, inner, brief=brief)
+            yield from _pieces(value[item] if named else item, inner, most_rows)
         yield margin + (b"}" if named else b"]")

@@ -19,11 +19,12 @@ from temporalio.service import RPCError, RPCStatusCode
 from chainstay.activities.launches import launch_key, prepare_launch, save_launch
 from chainstay.activities.runtime import Runtime
 from chainstay.activities.stamps import stamp
+from chainstay.clients.cipher import LockedError
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import Header, Launch, Options
 from chainstay.flow.model import Flow
 from chainstay.flow.record import RUN_MEMO, Record
-from chainstay.runs.handle import RunHandle, read_record
+from chainstay.runs.handle import RunHandle, as_temporal_sees, read_record
 from chainstay.worker import ChainstayPlugin
 
 TASK_TIMEOUT = timedelta(seconds=7)
@@ -110,7 +111,11 @@ class Runs:
             ours = RUN_MEMO in found.raw_info.memo.fields or found.task_queue == self.runtime.settings.task_queue
             if ours and found.id not in seen and not (found.parent_id and found.id.startswith(f"{found.parent_id}/")):
                 seen.add(found.id)
-                yield (await read_record(found))[0]
+                try:
+                    record = (await read_record(found))[0]
+                except (ChainstayError, LockedError):  # Another codec or key must not hide the other runs.
+                    record = as_temporal_sees(found)
+                yield record
 
     async def check_namespace(self) -> None:
         """Otherwise a misspelt namespace looks like a run that does not exist."""

@@ -21,10 +21,11 @@ from chainstay.flow import decisions
 from chainstay.flow.decisions import Decision
 from chainstay.flow.errors import ChainstayError, suggest
 from chainstay.flow.messages import Header, Run, Value
-from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, StepRecord, Wait
+from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, Status, StepRecord, Wait
 from chainstay.flow.step import CallStep
 
 _POLL_SECONDS = 0.1
+_ENDINGS: dict[str, Status] = {"completed": "completed", "failed": "failed", "timed out": "failed"}
 _PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNKNOWN)
 
 
@@ -50,16 +51,26 @@ class View:
 
 
 async def read_record(found: WorkflowExecution) -> tuple[Record, Header]:
-    header = await found.memo_value(RUN_MEMO, None, type_hint=Header)
-    header = header or Header(record=Record(id=found.id, flow=found.workflow_type))
-    record = header.record
+    try:
+        header = await found.memo_value(RUN_MEMO, None, type_hint=Header)
+    except KeyError:
+        message = f"{found.id} was written with a payload codec that this client lacks. Use the Python API with yours."
+        raise ChainstayError("invalid_input", message) from None
+    record = as_temporal_sees(found, header.record if header else None)
+    return record, header or Header(record=record)
+
+
+def as_temporal_sees(found: WorkflowExecution, written: Record | None = None) -> Record:
+    """The record that a run wrote, if any, with what only Temporal knows."""
+    record = written or Record(id=found.id, flow=found.workflow_type)
     record.started_at = record.started_at or found.start_time.isoformat()
     closed = found.status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
     if closed and found.status and record.status in ("running", "waiting"):  # It had no chance to say so itself.
         how = found.status.name.lower().replace("_", " ")
-        record.status, record.waiting = "failed" if how in ("failed", "timed out") else "cancelled", []
-        record.error = Failure(code="cancelled", message=f"The run was ended from outside: {how}.")
-    return record, header
+        record.status, record.waiting = _ENDINGS.get(how, "cancelled"), []
+        if record.status != "completed":
+            record.error = Failure(code="cancelled", message=f"The run was ended from outside: {how}.")
+    return record
 
 
 class RunHandle:

@@ -121,3 +121,11 @@ def test_runs_and_audit_list_what_happened(shell, ledger):
     assert (line["tool"], line["outcome"]) == ("create", "succeeded")
     assert line["decided_by"].endswith("(--yes)")
     assert 'acme create {"id":1}  succeeded' in shell("audit", shell.id).out
+
+
+def test_a_run_under_another_key_is_listed_and_names_the_key(shell, monkeypatch):
+    monkeypatch.setenv("CHAINSTAY_ENCRYPTION_KEY", "0123456789abcdef" * 4)
+    shell("run", shell.write(flow(None, value("v"))), "--id", shell.id)
+    monkeypatch.delenv("CHAINSTAY_ENCRYPTION_KEY")
+    assert {each["id"]: each["status"] for each in shell("runs", "--json").json}[shell.id] == "completed"
+    assert "CHAINSTAY_ENCRYPTION_KEY" in shell("status", shell.id, status=1).err
