@@ -72,7 +72,7 @@ async def _run(kind: str, given: dict[str, Any], run_id: str | None, task_queue:
     run_id = run_id or f"{workflow.info().workflow_id}.{kind}-{workflow.uuid4().hex[:12]}"
     try:
         output = await workflow.execute_child_workflow(
-            kind,
+            f"chainstay.{kind}",
             given,
             id=run_id,
             task_queue=task_queue,

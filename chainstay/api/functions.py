@@ -29,7 +29,8 @@ def node(*, read_only: bool = False, idempotent: bool = False) -> Callable[[Func
         name, fields = function.__name__, _fields(function)
         # In a file any field may be a template, so the types are checked once it is rendered.
         written: dict[str, Any] = {key: (Any, ... if default is ... else None) for key, (_, default) in fields.items()}
-        spec = create_model(name, __base__=CallStep, __doc__=function.__doc__, type=(Literal[name], name), **written)
+        written["type"] = (Literal[name], name)
+        spec = create_model(name, __base__=CallStep, __doc__=function.__doc__, **written)
         spec.activity = f"chainstay.node.{name}"
         typed = create_model(name, __config__=ConfigDict(coerce_numbers_to_str=True), **fields)
 

@@ -29,8 +29,8 @@ def claim_stdout() -> TextIO:
 
 
 async def over_stdio(server: Server[Any], wire: TextIO) -> None:
-    async with stdio_server(stdout=anyio.wrap_file(wire)) as streams:
-        await server.run(*streams, server.create_initialization_options())
+    async with stdio_server(stdout=anyio.wrap_file(wire)) as (read, write):
+        await server.run(read, write, server.create_initialization_options())
 
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:

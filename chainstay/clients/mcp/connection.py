@@ -69,8 +69,9 @@ for _name in ("mcp", "httpx2", "httpcore2"):
 class Connection:
     """Uses the SDK's transports and dispatcher without its typed client, which drops keys and resends calls."""
 
-    def __init__(self, endpoint: Endpoint, slots: Slots, credentials: Credentials) -> None:
+    def __init__(self, endpoint: Endpoint, slots: Slots, credentials: Credentials, *, shared: bool) -> None:
         self.endpoint = endpoint
+        self.shared = shared
         self.usable = True  # From the start, so that callers share one attempt to connect.
         self.connected = False
         self.modern = False

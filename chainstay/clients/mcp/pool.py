@@ -74,7 +74,7 @@ class Pool:
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
 
         def connect() -> Connection:
-            connection = Connection(endpoint, slots, credentials)
+            connection = Connection(endpoint, slots, credentials, shared=owner is None)
             self._connections[connection] = owner
             connection.task.add_done_callback(lambda _: self._connections.pop(connection))
             return connection

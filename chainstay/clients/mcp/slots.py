@@ -7,11 +7,14 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 PATIENCE_SECONDS = 5.0
-# A session between two steps of a busy run is not idle, and evicting it would only start a round of evictions.
-IDLE_SECONDS = 2.0
+# A run that is only slow between two steps must keep its server's state. The shared session holds nobody's.
+IDLE_SECONDS = 20.0
+SHARED_IDLE_SECONDS = 1.0
 
 
 class Holder(Protocol):
+    shared: bool
+
     @property
     def idle_since(self) -> float | None: ...
 
@@ -56,9 +59,13 @@ class Slots:
             self._overdue -= 1
 
     def _evict(self) -> None:
-        latest = time.monotonic() - IDLE_SECONDS
-        idle = [each for each in self._holders - self._leaving if each.idle_since and each.idle_since <= latest]
+        idle = [each for each in self._holders - self._leaving if _is_idle(each)]
         if idle:
-            victim = min(idle, key=lambda each: (each.has_question, each.idle_since))
+            victim = min(idle, key=lambda each: (each.has_question, not each.shared, each.idle_since))
             self._leaving.add(victim)
             victim.close()
+
+
+def _is_idle(holder: Holder) -> bool:
+    needed = SHARED_IDLE_SECONDS if holder.shared and not holder.has_question else IDLE_SECONDS
+    return holder.idle_since is not None and time.monotonic() - holder.idle_since >= needed
