@@ -8,16 +8,16 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.util.types import Attributes
-from temporalio.contrib.opentelemetry import TracingInterceptor
+from temporalio.contrib.opentelemetry import OpenTelemetryInterceptor, create_tracer_provider
 
 from chainstay.flow.errors import ChainstayError
 
 
 @contextmanager
-def tracing(redact: Callable[[str], str]) -> Iterator[TracingInterceptor]:
+def tracing(redact: Callable[[str], str]) -> Iterator[OpenTelemetryInterceptor]:
     """Gives the client's interceptor, and sends the last spans on the way out."""
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     if protocol and protocol != "http/protobuf":
@@ -27,12 +27,12 @@ def tracing(redact: Callable[[str], str]) -> Iterator[TracingInterceptor]:
             "collector's HTTP port, which is usually 4318.",
         )
     resource = Resource.create({SERVICE_NAME: "chainstay"}).merge(OTELResourceDetector().detect())
-    provider = TracerProvider(resource=resource)
+    provider = create_tracer_provider(resource=resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(_Redacting(OTLPSpanExporter(), redact)))
     trace.set_tracer_provider(provider)
     try:
-        # A run from a schedule or the stock CLI has no span of a client's to hang from.
-        yield TracingInterceptor(always_create_workflow_spans=True)
+        # The older TracingInterceptor gives each activity a trace of its own unless the run's starter was traced.
+        yield OpenTelemetryInterceptor(add_temporal_spans=True)
     finally:
         provider.shutdown()
 

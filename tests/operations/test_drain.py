@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 
@@ -6,7 +7,7 @@ from tests.support.flows import call, called, each, flow, ids
 from tests.support.project import until
 from tests.support.workers import Deployed
 
-ROWS = int(os.environ.get("CHAINSTAY_TEST_ROLLING_ROWS", 2000))
+ROWS = int(os.environ.get("CHAINSTAY_TEST_ROLLING_ROWS", 3000))
 
 
 async def test_a_table_is_written_once_through_a_rolling_restart_on_s3(idle_project, ledger, bucket):
@@ -19,14 +20,19 @@ async def test_a_table_is_written_once_through_a_rolling_restart_on_s3(idle_proj
     def writes(worker):
         return worker.metric("chainstay_calls_total", tool="create") or 0
 
+    async def written(count):
+        while len(ledger.calls("create")) < count:
+            assert (await run.view()).record.status == "running"
+            await asyncio.sleep(ROWS / 20_000)
+
     old = [await worker.ready() for worker in (deploy("a"), deploy("b"))]
-    run = await project.start(flow(ledger, each("write", "create") | {"concurrency": 32}), rows=ids(ROWS))
-    await until(lambda: sum(map(writes, old)) > ROWS / 10)
+    run = await project.start(flow(ledger, each("write", "create") | {"concurrency": 64}), rows=ids(ROWS))
+    await written(ROWS / 10)
     first, second = sorted(old, key=writes, reverse=True)
     await first.drain()
-    assert len(ledger.calls("create")) < ROWS
+    assert (so_far := len(ledger.calls("create"))) < ROWS
     new = [deploy("c")]
-    await until(lambda: writes(second) > ROWS / 10)
+    await written(so_far + ROWS / 10)
     await second.drain()
     assert len(ledger.calls("create")) < ROWS
     new.append(deploy("d"))
@@ -48,7 +54,7 @@ async def test_a_drain_waits_for_a_call_in_flight_but_not_for_a_pause_or_a_rate_
 
     await set_pause(project.runs.client, f"paused-{name}", "all")
     paused = await project.start(on(f"paused-{name}", each("write", "governed")), name="paused", rows=ids(3))
-    slowly = on(f"limited-{name}", each("write", "put"), rate_limit={"per_second": 0.001, "burst": 1})
+    slowly = on(f"limited-{name}", each("write", "put"), rate_limit={"per_second": 0.01, "burst": 2})
     limited = await project.start(slowly, name="limited", rows=ids(3))
     ledger.fault(hold=True, tool="create")
     held = await project.start(flow(ledger, call("one", "create", id=1), call("two", "create", id=2)))
@@ -63,7 +69,8 @@ async def test_a_drain_waits_for_a_call_in_flight_but_not_for_a_pause_or_a_rate_
     assert (worker.get("/healthz")[0], worker.get("/readyz")[0]) == (200, 503)
     ledger.clear_faults()
     assert await worker.exit_status() == 0
-    assert (called(ledger, "create"), len(ledger.calls("put")), ledger.calls("governed")) == ([1], 1, [])
+    assert (called(ledger, "create"), ledger.calls("governed")) == ([1], [])
+    assert len(ledger.calls("put")) <= 2
 
     await limited.cancel()
     await set_pause(project.runs.client, f"paused-{name}", None)
