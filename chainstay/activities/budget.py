@@ -34,14 +34,14 @@ _TASK_TIMEOUT = timedelta(seconds=2)
 
 
 class Budget:
-    """A call reserves a slot just ahead, is fenced, and then departs in the slot. A slot that is missed is lost."""
+    """A call reserves a slot just ahead, is fenced, and then departs in the slot."""
 
     def __init__(self, client: Client, key: str, limit: RateLimit) -> None:
         self._client = client
         self._id = f"{LIMITER}/{key}"
         self._burst = limit.burst
         self._interval = 1 / (limit.per_second * _PACE)
-        self._open_for = (limit.burst - 1) * self._interval + _SLACK
+        self._open_for = (limit.burst - 1) * self._interval + max(_SLACK, (1 - _PACE) * self._interval)
         self._block = math.ceil(limit.per_second * _BLOCK_SECONDS)
         self._slots: deque[float] = deque()
         """When each opens, on this machine's monotonic clock."""
@@ -52,6 +52,9 @@ class Budget:
         self._round_trip = 0.0
         self._clock_offset = -math.inf
         self._ask_at = 0.0
+        self._newest = (math.nan, math.nan)
+        """The last slot that was granted, on this machine's clock and on Temporal's."""
+        self._unused: float | None = None
         self._fetching: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
 
@@ -71,11 +74,12 @@ class Budget:
                 await asyncio.sleep(early)
             if self._reserved.pop(task, None) and time.monotonic() <= slot + self._open_for:
                 return True
+            self._missed(slot)
         return await self._next_slot(0) is not None
 
     async def hold(self, seconds: float) -> None:
         """Stops every worker's calls for this long."""
-        self._drop()
+        self._drop(time.monotonic() + seconds)
         try:
             await self._client.start_workflow(
                 LIMITER, Schedule(), start_signal="hold", start_signal_args=[seconds], **self._options()
@@ -93,7 +97,7 @@ class Budget:
                 while True:
                     now = time.monotonic()
                     while self._slots and now > self._slots[0] + self._open_for:
-                        self._slots.popleft()
+                        self._missed(self._slots.popleft())
                     if self._slots and self._slots[0] <= now + ahead:
                         return self._take(now)
                     if self._slots or now < self._ask_at:
@@ -110,6 +114,11 @@ class Budget:
             self._refill(0)
         return slot
 
+    def _missed(self, slot: float) -> None:
+        """The newest is handed back, or under a slow limit one late timer would cost a whole interval."""
+        if slot == self._newest[0]:
+            self._unused, self._ask_at = self._newest[1], 0
+
     def _demand(self) -> int:
         while self._recent and self._recent[0] < time.monotonic() - _DEMAND_SECONDS:
             self._recent.popleft()
@@ -122,7 +131,8 @@ class Budget:
 
     async def _fetch(self, lead: float) -> None:
         count = min(max(self._demand(), 1), self._block)
-        request = Request(interval=self._interval, burst=self._burst, count=count, lead=lead)
+        request = Request(interval=self._interval, burst=self._burst, count=count, lead=lead, unused=self._unused)
+        self._unused = None
         start: WithStartWorkflowOperation[Any, None] = WithStartWorkflowOperation(
             LIMITER, Schedule(), id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING, **self._options()
         )
@@ -132,7 +142,8 @@ class Budget:
                 "take", request, start_workflow_operation=start, result_type=Grant, rpc_timeout=_RPC_TIMEOUT
             )
         except TemporalError as error:
-            log.warning("Calls wait, because %s did not answer: %s", self._id, error)
+            if not isinstance(error.__cause__, asyncio.CancelledError):  # The SDK wraps the cancel from `close`.
+                log.warning("Calls wait, because %s did not answer: %s", self._id, error)
             self._ask_at = time.monotonic() + 1
             return
         answered = time.monotonic()
@@ -141,24 +152,29 @@ class Budget:
         self._round_trip = _allowance(self._round_trip, answered + self._clock_offset - grant.now)
         first = grant.first - self._clock_offset
         self._slots.extend(first + number * self._interval for number in range(grant.count))
-        if not grant.count:  # At random, so that no worker is always second.
-            self._ask_at = first - lead - random.uniform(0.5, 1.5)
-        elif self._watching is None or self._watching.done():
+        if grant.count:
+            self._newest = (self._slots[-1], grant.first + (grant.count - 1) * self._interval)
+        elif self._unused is None:
+            self._ask_at = first - lead - random.uniform(0.5, 1.5)  # At random, so that no worker is always second.
+        if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch(grant.run_id))
 
     async def _watch(self, run_id: str) -> None:
-        run = self._client.get_workflow_handle(self._id, run_id=run_id)
+        """Hears of another worker's 429 at once: the limiter continues as new, with the hold in its input."""
         with suppress(TemporalError):
-            ends = run.fetch_history_events(
-                wait_new_event=True, event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT
-            )
-            async for _ in ends:
-                break
-        self._drop()
+            while run_id:
+                ends = self._client.get_workflow_handle(self._id, run_id=run_id).fetch_history_events(
+                    wait_new_event=True, event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT
+                )
+                renewal = (await anext(ends)).workflow_execution_continued_as_new_event_attributes
+                for schedule in await self._client.data_converter.decode(renewal.input.payloads, [Schedule]):
+                    self._drop(schedule.held_until - self._clock_offset)
+                run_id = renewal.new_execution_run_id
 
-    def _drop(self) -> None:
-        self._slots.clear()
-        self._reserved.clear()
+    def _drop(self, until: float) -> None:
+        self._slots = deque(slot for slot in self._slots if slot >= until)
+        for task in [task for task, (slot, _) in self._reserved.items() if slot < until]:
+            del self._reserved[task]
 
     def _options(self) -> dict[str, Any]:
         run_timeout = timedelta(seconds=RUN_SECONDS)

@@ -90,13 +90,13 @@ def _payload_converter(base: type[PayloadConverter]) -> type[PayloadConverter]:
         """Chainstay's messages go through pydantic, and the owner's values through the owner's converter."""
 
         def to_payloads(self, values: Sequence[Any]) -> list[Payload]:
-            theirs = super()
+            theirs: Any = super()
             return [(ours if _is_ours(value) else theirs).to_payloads([value])[0] for value in values]
 
         def from_payloads(self, payloads: Sequence[Payload], type_hints: list[type] | None = None) -> list[Any]:
-            values = []
+            values: list[Any] = []
             for payload, hint in zip(payloads, chain(type_hints or (), repeat(None)), strict=False):
-                converter = ours if isinstance(hint, type(Message)) and issubclass(hint, Message) else super()
+                converter: Any = ours if isinstance(hint, type(Message)) and issubclass(hint, Message) else super()
                 values += converter.from_payloads([payload], [hint] if hint else None)
             return values
 

@@ -28,6 +28,8 @@ class Request(Message):
     count: int
     lead: float
     """How long the worker needs before it can use a slot."""
+    unused: float | None = None
+    """A slot that passed with no call."""
 
 
 class Grant(Message):
@@ -36,4 +38,3 @@ class Grant(Message):
     count: int
     """0 if the first free slot is too far off to promise."""
     run_id: str
-    """The slots are void once this run of the limiter has ended."""

@@ -34,6 +34,8 @@ class Limiter:
     @workflow.update
     def take(self, request: Request) -> Grant:
         now, schedule = workflow.time(), self._schedule
+        if request.unused == schedule.last:
+            schedule.last -= request.interval
         saved = (request.burst - 1) * request.interval
         first = max(schedule.last + request.interval, schedule.held_until, now + request.lead - saved)
         count = request.count if first <= now + request.lead + _HORIZON else 0
@@ -48,7 +50,7 @@ class Limiter:
 
     @workflow.signal
     def hold(self, seconds: float) -> None:
-        """The server answered 429. Ending this run tells every worker at once to drop the slots that it has."""
+        """The server answered 429. Every worker watches for this run's end, and so hears of it at once."""
         schedule = self._schedule
         schedule.held_until = max(schedule.held_until, workflow.time() + seconds)
         schedule.full_at = max(schedule.full_at, schedule.held_until)

@@ -6,6 +6,7 @@ import uuid
 import pytest
 from temporalio.client import WorkflowExecutionStatus
 
+from chainstay.activities import budget
 from chainstay.activities.links import control_key
 from chainstay.activities.pulse import Pulse
 from chainstay.flow.connection import Connection
@@ -81,6 +82,23 @@ async def test_writes_that_a_slow_fence_held_do_not_bunch(project, ledger, name,
     assert (await project.run(table(name, "create"), rows=ids(14))).output["succeeded"] == 14
     assert len(ledger.calls()) == 14
     assert_within(times(ledger), 10)
+
+
+async def test_a_slot_missed_under_a_slow_limit_is_handed_back(project, ledger, name, monkeypatch):
+    confirm = Pulse._confirm
+
+    async def slow(self):
+        await asyncio.sleep(0.2)
+        return await confirm(self)
+
+    monkeypatch.setattr(Pulse, "_confirm", slow)
+    monkeypatch.setattr(budget, "_PACE", 1)
+    limit(project, ledger, name, per_second=0.001)
+    run = await project.start(table(name, "create"), rows=ids(3))
+    await until(ledger.calls)
+    await run.cancel()
+    await project.wait(run.id)
+    assert len(ledger.calls()) == 1
 
 
 async def test_a_429_holds_every_worker(project, ledger, name, tmp_path):
