@@ -5,6 +5,7 @@ import pytest
 from tests.support.project import Project
 from tests.support.servers import Ledger
 from tests.support.temporal import Temporal
+from tests.support.web import echo_server
 
 
 def pytest_configure():
@@ -55,3 +56,9 @@ def ledger(_shared_ledger):
     (server.directory / "ledger.jsonl").write_text("")
     yield server
     server.clear_faults()
+
+
+@pytest.fixture
+def web():
+    with echo_server() as server:
+        yield server

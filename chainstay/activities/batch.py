@@ -1,6 +1,7 @@
 """The body of every node type's activity: one pass over a unit's calls, kept alive and accounted for."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 from temporalio import activity
@@ -15,15 +16,37 @@ from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import Batch, Outcome, Report
 from chainstay.flow.record import Failure
 
+_LINE_SECONDS = 0.5
+
 
 async def run_batch(runtime: Runtime, batch: Batch) -> Report:
-    work = Workspace(runtime, batch, await runtime.recorded(batch.run))
+    recorded, local = await runtime.recorded(batch.run), activity.info().is_local
     away = batch.home not in (None, runtime.sessions.home)
-    if away and not work.pulse.local:
+    if away and not local:
         return Report(leaving=True, declined=True)
-    quick = not away and (batch.step, batch.part) in work.recorded.quick
-    if work.pulse.local and not (work.step.instant or quick):
+    if local and not recorded.steps[batch.step].instant and (away or batch.step not in recorded.quick):
         return Report(declined=True)
+    began = time.monotonic()
+    report = await _accounted(Workspace(runtime, batch, recorded))
+    # Going on here saves each step a trip through the workflow. One that does not simply succeed is left to it.
+    outcome = report.outcome if _went_well(report) else None
+    for step in batch.then:
+        if outcome is None or step not in recorded.quick or time.monotonic() - began > _LINE_SECONDS:
+            break
+        scope = batch.scope | {f"steps.{batch.step}": outcome.value}
+        batch = batch.model_copy(update={"step": step, "unit": step, "scope": scope, "asked": 0, "decisions": {}})
+        following = await _accounted(Workspace(runtime, batch, recorded))
+        if outcome := following.outcome if _went_well(following) else None:
+            report.then[step] = outcome
+    return report
+
+
+def _went_well(report: Report) -> bool:
+    return report.outcome is not None and not (report.outcome.error or report.outcome.skipped)
+
+
+async def _accounted(work: Workspace) -> Report:
+    runtime, batch = work.runtime, work.batch
     background = [asyncio.create_task(each) for each in (work.pulse.beat(), work.pulse.keep_flushing())]
     try:
         # After Temporal restarts, the attempt that it gave up may still be here with answers to come.

@@ -18,6 +18,7 @@ from chainstay.formats.document import read_document
 from chainstay.formats.loading import FlowFile, read_flow
 from chainstay.formats.native import read_connections, restore_flow
 from chainstay.nodes import Specs
+from chainstay.nodes.prompted import Prompted
 from chainstay.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,14 @@ class Catalog:
     def current(self, flow: Flow) -> Flow:
         """The flow as its file has it now, or as recorded if the file is gone. Its connections are those in force."""
         return (flow.origin and self._load(Path(flow.origin.path)).good) or flow
+
+    def is_up_to_date(self, flow: Flow) -> bool:
+        """Whether `connections` and `current` would read nothing. It is cheap enough for the event loop."""
+        files = {self._connections_file: self._connections}
+        if flow.origin:
+            path = Path(flow.origin.path)
+            files[path] = self._flows.get(path, Loaded())  # type: ignore[assignment]
+        return all(_stamp(path) == loaded.stamp for path, loaded in files.items())
 
     def scan(self) -> dict[Path, Loaded[Flow]]:
         """Every flow file in the folder, broken ones included."""
@@ -119,6 +128,12 @@ class Catalog:
                     known = [*flow.connections, *self.connections().connections]
                     if name not in known:
                         yield Problem(("steps", index, "connection"), unknown_connection(name, known))
+            account = step.account if isinstance(step, Prompted) else None
+            if account and "{" not in account:
+                known = [*flow.accounts, *self.connections().accounts]
+                if account not in known:
+                    message = f"there is no account {account!r}. {suggest(account, known, 'accounts')}"
+                    yield Problem(("steps", index, "account"), message)
             for name in set(step.flows_used()) - {flow.name}:
                 try:
                     self.path_of(name)
@@ -129,15 +144,13 @@ class Catalog:
         return self._refresh(self._flows.setdefault(path, Loaded()), path, self._read_flow)
 
     def _refresh(self, loaded: Loaded[T], path: Path, read: Callable[[Path], T]) -> Loaded[T]:
+        if (stamp := _stamp(path)) == loaded.stamp:
+            return loaded
         with self._lock:
-            try:
-                stat = path.stat()
-            except OSError:
+            if stamp is None:
                 loaded.stamp, loaded.good, loaded.error = None, None, None
                 self._files.pop(path, None)
-                return loaded
-            stamp = (stat.st_mtime_ns, stat.st_size, stat.st_ino)
-            if stamp != loaded.stamp:
+            elif stamp != loaded.stamp:
                 try:
                     loaded.good, loaded.error = read(path), None
                 except ChainstayError as error:
@@ -158,6 +171,14 @@ class Catalog:
         file = read_connections(read_document(path))
         self._secrets.learn(file.model_dump())
         return file
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_mtime_ns, stat.st_size, stat.st_ino
 
 
 def store_flow(flow: Flow) -> dict[str, Any]:

@@ -100,9 +100,11 @@ class Outcomes:
             self._fail(entry, error.code, f"{error.message} The write itself was made, and will not be sent again.")
         elif sent and entry["unsafe"] and (isinstance(error, NoAnswerError) or not expected):
             self._fail(entry, "outcome_unknown", f"{error.message} {_CHECK}")
-        elif isinstance(error, TransientError) and attempts < self._step.retry.attempts:
+        elif attempts < self._step.retry.attempts and self._may_pass(error):
             entry["state"] = "new"
-            entry["due"] = self._work.now() + max(error.retry_after or 0, self._step.retry.interval(attempts))
+            entry["due"] = self._work.now() + max(
+                getattr(error, "retry_after", None) or 0, self._step.retry.interval(attempts)
+            )
             entry.pop("answer", None)
             await self.release(entry)
         else:
@@ -182,6 +184,9 @@ class Outcomes:
         # A stale worker would release the claim of the attempt that replaced it.
         if "once" in entry and not self._work.pulse.stale:
             await once.release(self._blobs, entry["once"], entry["key"])
+
+    def _may_pass(self, error: ChainstayError) -> bool:
+        return isinstance(error, TransientError) or (self._step.retry.tool_errors and error.code == "tool_error")
 
     async def _settle(self, entry: Entry, output: Any) -> None:
         step = self._step

@@ -45,7 +45,7 @@ class Recorded:
 
     flow: Flow
     plan: list[Planned] | None = None
-    quick: set[tuple[str, str | None]] = field(default_factory=set)
+    quick: set[str] = field(default_factory=set)
     """The steps whose last call here was a quick read, and so may be tried as local activities."""
     heavy: dict[tuple[str, str | None], tuple[bool, list[str]]] = field(default_factory=dict)
 

@@ -31,7 +31,6 @@ class SinglePass:
             if entry["state"] == "job":
                 await caller.outcomes.finish(entry, job)
                 work.journal.add(0, entry)
-        name = (work.batch.step, work.batch.part)
         try:
             await caller.advance(slot)
             while entry["state"] == "new" and (delay := entry["due"] - work.now()) <= SHORT_WAIT:
@@ -41,9 +40,18 @@ class SinglePass:
             if entry["state"] not in SETTLED:
                 raise
         finally:
-            quick = entry["state"] == "ok" and not entry.get("write") and entry.get("seconds", 0) < _QUICK
+            quick = (
+                entry["state"] == "ok"
+                and not (entry.get("write") or work.batch.part)
+                and entry.get("seconds", 0) < _QUICK
+            )
             slow_here = work.pulse.local and time.monotonic() - work.began > 5 * _QUICK
-            (work.recorded.quick.add if quick and not slow_here else work.recorded.quick.discard)(name)
+            mark = (
+                work.recorded.quick.add
+                if quick and not slow_here and not entry.get("job")
+                else work.recorded.quick.discard
+            )
+            mark(work.batch.step)
         if entry["state"] in SETTLED:
             return Report(outcome=self._outcome(entry))
         if entry["state"] in waits.KINDS:

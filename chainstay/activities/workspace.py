@@ -74,7 +74,8 @@ class Workspace:
     async def declared(self) -> Connections:
         """The connections and accounts in force. An edit applies within a second, even in the middle of a table."""
         if time.monotonic() - self._declared[0] > _POLICY_SECONDS:
-            before, found = self._declared, await asyncio.to_thread(self._read_declared)
+            before, read = self._declared, self._read_declared
+            found = read() if self.runtime.catalog.is_up_to_date(self.flow) else await asyncio.to_thread(read)
             self.edited |= before[0] > -math.inf and found != before[1]
             self._declared = (time.monotonic(), found)
             self._links.clear()

@@ -104,6 +104,11 @@ class Planned(Message):
     fail_unknown: bool = False
     """A write left in doubt fails instead of waiting, because the flow says what happens then."""
 
+    def simply_follows(self, step: "Planned") -> bool:
+        """Nothing that the workflow does comes between them."""
+        between = step.delay_after or step.routes or self.delay_before or self.conditional or self.after or self.table
+        return self.needs == [step.id] and not between
+
     def handles(self, step: str, code: str) -> bool:
         # Unless asked to, a fallback neither repeats a write nor goes round a refusal.
         wanted = code in self.codes if self.codes else code not in ("outcome_unknown", "denied", "blocked")
@@ -167,6 +172,8 @@ class Batch(Message):
     """The keys of the jobs that the workflow still has."""
     fail_unknown: bool = False
     tokens_left: int | None = None
+    then: list[str] = []
+    """Steps that simply follow this one, for a local activity to go on with while they are quick."""
     home: str | None = None
     """The worker that holds the run's own sessions, as `TASK_QUEUE#INSTANCE`."""
 
@@ -175,6 +182,7 @@ class Report(Message):
     """What a batch came to. With nothing set, it asks for another batch."""
 
     outcome: Outcome | None = None
+    then: dict[str, Outcome] = {}
     waits: list[Wait] = []
     jobs: list[Job] = []
     wake_in: float = 0

@@ -22,6 +22,8 @@ class Retry(Spec):
     """How much each wait grows."""
     max_interval: Duration = 60
     """The longest wait, unless the server asks for more."""
+    tool_errors: bool = False
+    """Also try again when the tool answers with an error, even if it is a write."""
 
     def interval(self, attempts: int) -> float:
         return min(self.initial_interval * self.backoff ** min(attempts - 1, 100), self.max_interval)

@@ -145,6 +145,9 @@ class RunHandle:
         """Returns when the run has ended, or, unless `for_people`, when it only waits for a person."""
         if for_people:
             await self._ended()
+            with suppress(RPCError):
+                if (view := await self.view()).ended:
+                    return view
         async with aclosing(self.follow()) as views:
             async for view, _ in views:
                 if view.needs_a_person and not for_people:

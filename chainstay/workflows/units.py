@@ -32,6 +32,8 @@ class Unit:
     """By default the step's."""
     title: str | None = None
     in_round: bool = False
+    then: tuple[Planned, ...] = ()
+    """The steps that may share its local activity."""
 
 
 JobRunner = Callable[["Units", Unit, Job], Awaitable[Outcome]]
@@ -123,7 +125,14 @@ class Units:
         )
 
     async def _local(self, unit: Unit, batch: Batch) -> Report:
-        return await self.run.local(unit.activity or unit.step.activity, batch, Report, unit.title or unit.step.title)
+        title = unit.title or unit.step.title
+        if unit.then and not unit.step.instant and not batch.finished:
+            batch.then = [step.id for step in unit.then]
+            batch.scope = self.run.state.scope([name for step in unit.then for name in step.reads]) | batch.scope
+            title = f"{title}, and while they are quick: {', '.join(step.title for step in unit.then)}"[:300]
+        report = await self.run.local(unit.activity or unit.step.activity, batch, Report, title)
+        self.run.state.units |= {name: Progress(outcome=outcome) for name, outcome in report.then.items()}
+        return report
 
     async def _remote(self, unit: Unit, batch: Batch) -> Report:
         queue = home_queue(batch.home)

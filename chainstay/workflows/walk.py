@@ -12,6 +12,7 @@ from chainstay.workflows.execution import ACTIVITY_ERRORS, StoppedError, failure
 from chainstay.workflows.units import Unit, Units
 
 _NEEDS_A_WRITE = "It needs the result of a call that the dry run did not send."
+_LONGEST_LINE = 15
 _MOST_AT_ONCE = 200
 """Steps under way together. Temporal fails a workflow that has 2,000 activities pending."""
 
@@ -72,7 +73,7 @@ class Walk:
         """Runs a step and whatever catches it. Gives what stands as its outcome, or stops the run."""
         run, state = self._run, self._steps[step.id]
         await run.checkpoint()
-        unit = Unit(step, key, run.state.scope(step.reads) | seen)
+        unit = Unit(step, key, run.state.scope(step.reads) | seen, then=self._line_after(step))
         if state.status not in ("running", "failed"):
             state.status, state.started = "running", workflow.time()
             run.changed.add(step.id)
@@ -99,6 +100,15 @@ class Walk:
         if not outcome.skipped:
             await run.sleep(f"{key}/after", step.delay_after)
         return outcome
+
+    def _line_after(self, step: Planned) -> tuple[Planned, ...]:
+        line: list[Planned] = []
+        while len(line) < _LONGEST_LINE and not step.catches:
+            after = [child for child in self._children[step.id] if not child.catches]
+            if len(after) != 1 or not after[0].simply_follows(step):
+                break
+            line.append(step := after[0])
+        return tuple(line)
 
     async def _attempt(self, unit: Unit) -> tuple[Outcome, list[str]]:
         run, step = self._run, unit.step
