@@ -13,7 +13,7 @@ from chainstay.activities.single import SinglePass
 from chainstay.activities.table import TablePass
 from chainstay.activities.workspace import Workspace
 from chainstay.flow.errors import ChainstayError
-from chainstay.flow.messages import Batch, Outcome, Report
+from chainstay.flow.messages import Batch, Outcome, Report, Value
 from chainstay.flow.record import Failure
 
 _LINE_SECONDS = 0.5
@@ -30,10 +30,12 @@ async def run_batch(runtime: Runtime, batch: Batch) -> Report:
     report = await _accounted(Workspace(runtime, batch, recorded))
     # Going on here saves each step a trip through the workflow. One that does not simply succeed is left to it.
     outcome = report.outcome if _went_well(report) else None
-    for step in batch.then:
+    made: dict[str, Value] = {}
+    for step, scope in batch.then.items():
         if outcome is None or step not in recorded.quick or time.monotonic() - began > _LINE_SECONDS:
             break
-        scope = batch.scope | {f"steps.{batch.step}": outcome.value}
+        made[f"steps.{batch.step}"] = outcome.value
+        scope = {name: made.get(name, value) for name, value in scope.items()}
         batch = batch.model_copy(update={"step": step, "unit": step, "scope": scope, "asked": 0, "decisions": {}})
         following = await _accounted(Workspace(runtime, batch, recorded))
         if outcome := following.outcome if _went_well(following) else None:

@@ -172,8 +172,8 @@ class Batch(Message):
     """The keys of the jobs that the workflow still has."""
     fail_unknown: bool = False
     tokens_left: int | None = None
-    then: list[str] = []
-    """Steps that simply follow this one, for a local activity to go on with while they are quick."""
+    then: dict[str, dict[str, Value]] = {}
+    """Steps that simply follow this one, with their scopes, for a local activity to go on with while they are quick."""
     home: str | None = None
     """The worker that holds the run's own sessions, as `TASK_QUEUE#INSTANCE`."""
 

@@ -127,8 +127,7 @@ class Units:
     async def _local(self, unit: Unit, batch: Batch) -> Report:
         title = unit.title or unit.step.title
         if unit.then and not unit.step.instant and not batch.finished:
-            batch.then = [step.id for step in unit.then]
-            batch.scope = self.run.state.scope([name for step in unit.then for name in step.reads]) | batch.scope
+            batch.then = {step.id: self.run.state.scope(step.reads) for step in unit.then}
             title = f"{title}, and while they are quick: {', '.join(step.title for step in unit.then)}"[:300]
         report = await self.run.local(unit.activity or unit.step.activity, batch, Report, title)
         self.run.state.units |= {name: Progress(outcome=outcome) for name, outcome in report.then.items()}
