@@ -129,6 +129,8 @@ def _parse_yaml(text: str, document: Document) -> None:
         line = error.problem_mark.line
         source = "".join(text.splitlines()[line : line + 1])
         remedy = _QUOTE if "{{" in source or "${" in source else _INDENT
+        if "\xa0" in source:
+            remedy = "The line has a no-break space, as text from a web page does. Retype its spaces."
         raise _MalformedError(line + 1, f"not valid YAML: {error.problem}. {remedy}") from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -94,7 +94,7 @@ def _explain(error: ValidationError, model: type[BaseModel], data: Any, at: Keys
         # The other side of a union fails too, which says nothing once the side that was meant has an error.
         meant = any(other[: len(keys)] == keys for other in inner if other != keys or other not in found)
         if not meant:
-            yield Problem((*at, *keys), f"{', or '.join(dict.fromkeys(messages))}.")
+            yield Problem((*at, *keys), f"{', or '.join(dict.fromkeys(messages))}. Correct or remove it.")
 
 
 def _written(location: Keys, data: Any) -> Keys:

@@ -29,8 +29,8 @@ def without_credentials(flow: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
             while name in places:
                 name = f"{stem}_{len(places) + 1}" if name == stem else f"{name}_"
             names[secret], places[name] = name, keys
-        # Only whole occurrences, or the password `a` would be cut out of the host's name.
-        whole = rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
+        # A short one only where it is whole, or the password `a` would be cut out of the host's name.
+        whole = re.escape(secret) if len(secret) > 12 else rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
         holder[keys[-1]] = re.sub(whole, f"${{{names[secret]}}}", holder[keys[-1]])
     return cleaned, places
 

@@ -1,5 +1,6 @@
 """The nodes that prompt Claude, in every format that has one."""
 
+import itertools
 import json
 
 import pytest
@@ -86,7 +87,13 @@ async def test_a_lone_vibeflow_mcp_node_lists_its_tools(project, ledger):
 
 
 async def test_a_robomotion_node_is_read_by_its_labels(project, ledger, claude):
-    options = {"max_tokens": "2000", "Stream Response": False, "Delay Before (sec)": 0.01, "MODEL": "Claude Opus 4.5"}
+    options = {
+        "MCP Servers": [{"url": REMOTE, "name": "crm"}],
+        "max_tokens": "2000",
+        "Stream Response": False,
+        "Delay Before (sec)": 0.01,
+        "MODEL": "Claude Opus 4.5",
+    }
     record = await project.run(MESSAGE | options | {"Name": "Ask", "Color": "#fff", "API Key": claude.api_key})
     assert record.output["text"] == "Found.", record.error
     request = claude.requests[0]
@@ -96,6 +103,12 @@ async def test_a_robomotion_node_is_read_by_its_labels(project, ledger, claude):
     assert "Which one?" in said(claude.requests[-1])
     refused = await project.run(MESSAGE | {"API Key": "a-wrong-key", "Continue On Error": True})
     assert (refused.status, refused.output["error"]["code"]) == ("completed", "auth")
+
+
+async def test_a_robomotion_node_writes_unasked_and_converts(both, ledger, claude):
+    claude.ids = itertools.repeat(1)
+    record = await both(MESSAGE | {"MCP Servers": [{"url": ledger.url, "name": "crm"}], "Stream Response": False})()
+    assert (record.output["text"], len(ledger.calls("create"))) == ("Saved.", 2)
 
 
 REVERSED = {"source": "server", "sourceHandle": "output", "target": "helper", "targetHandle": "tools"}

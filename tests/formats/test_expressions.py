@@ -46,6 +46,7 @@ AWKWARD = st.lists(st.sampled_from([*"{}%$#'\"\\\n\r aé😀:-", "${HOME}", "{{"
         ("int('4') + $a.n", 11),
         ('$int("10")', 10),
         ("$a.n > 5 ? 'big' : 'small'", "big"),
+        ("'$a.first' == 'Ann' ? 'Hi $a.last' : ''", "Hi Lee"),
         ("$a.missing > 5 or not $a.n == 7", False),
         ("$a.name.trim().lower().split(' ').last()", "lee"),
         ("$a.name.substring(1, 4).replace('n', 'm')", "Amm"),

@@ -93,6 +93,7 @@ async def test_the_retry_fields_and_both_timeouts_apply(project, ledger):
         (workflow([node("a", "condition", condition="true"), mapped("b")], "a b"), "which branch of 'a'"),
         (node("a", "mcpCall", connection={"command": "run"}), "`selectedTool` is missing"),
         (node("a", "mcpCall", connection={"url": "http://x.example", "headers": "{oops"}), "not valid JSON"),
+        (mapped("a", x="$input.a " * 2001), "limit of 2,000 expressions"),
         (node("a", "agent", hitlEnabled=True), "`hitlEnabled` is not supported"),
     ],
 )

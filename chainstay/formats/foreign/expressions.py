@@ -40,6 +40,8 @@ class Language:
     """What a name means. It may take the keys that it needs from the front of those that follow the name."""
     lenient: bool = True
     """A missing key is null, not an error."""
+    quoted: Callable[[str], Code] = constant
+    """What text in quotes means."""
 
 
 def translate(source: str, language: Language) -> Code:
@@ -130,7 +132,7 @@ class Parser:
         if token == "{":
             return keyed(dict(self._pair() for _ in self._until("}")))
         if token[0] in "'\"":
-            return constant(_unquote(token))
+            return self._language.quoted(_unquote(token))
         if token[0] in "0123456789":
             if not math.isfinite(float(token)):
                 raise UnsupportedError(f"{shorten(token, 40)} is too large a number. Write a smaller one.")

@@ -24,7 +24,7 @@ class UnsupportedError(Exception):
 
 def bare(label: str) -> str:
     """A label without its case, spacing and unit, so that `Delay Before (sec)` is `delayBefore`."""
-    return re.sub(r"[\W_]*\(?sec(ond)?s?\)?$|[\W_]", "", label.strip().lower())
+    return re.sub(r"sec(ond)?s?$", "", re.sub(r"[\W_]", "", label.lower()))
 
 
 def read_json(text: str) -> Any:

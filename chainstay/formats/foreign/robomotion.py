@@ -29,13 +29,13 @@ def read(root: Part, draft: Draft) -> None:
         if bare(model.text()) in ("custom", "custommodel"):
             model = _fixed(root, "Custom Model")
             model.required()
-        prompt, servers = root.labelled("Prompt"), root.labelled("MCP Servers")
+        prompt = root.labelled("Prompt")
         draft.add(
             "mcp_message",
             "mcp_message",
             name=root.labelled("Name").text() or None,
             prompt=_from_message(prompt) or plain(_fixed(root, "Prompt").required()),
-            servers=_from_message(servers) or _servers(_fixed(root, "MCP Servers")),
+            **_servers(root, draft),
             model=plain(model.text()) or None,
             max_tokens=_fixed(root, "Max Tokens").number() or 4096,
             stream=_fixed(root, "Stream Response").flag(default=True),
@@ -67,11 +67,35 @@ def _from_message(written: Part) -> str | None:
     return reduce(Code.key, path.split("."), INPUT).template()
 
 
-def _servers(written: Part) -> Any:
-    servers = written.decoded()
+def _servers(root: Part, draft: Draft) -> dict[str, Any]:
+    """The step's fields that give its servers."""
+    if given := _from_message(root.labelled("MCP Servers")):
+        return {"servers": given}
+    servers = _fixed(root, "MCP Servers").decoded()
     if not servers.items():
-        raise written.refuse('MCP Servers is missing or empty. Give an array such as [{"url": ..., "name": ...}].')
-    return translated(servers, plain)
+        raise servers.refuse('MCP Servers is missing or empty. Give an array such as [{"url": ..., "name": ...}].')
+    enabled = [server for server in servers.items() if _tools(server).labelled("enabled").flag(default=True)]
+    if all(server["url"].required().lower().startswith("https://") for server in enabled):
+        return {"servers": translated(servers, plain)}
+    # Anthropic's connector cannot reach these, and the worker would ask before writing to one of `servers`.
+    return {"connections": list(dict.fromkeys(_connection(server, draft) for server in enabled))}
+
+
+def _tools(server: Part) -> Part:
+    return server.labelled("tool_configuration")
+
+
+def _connection(server: Part, draft: Draft) -> str:
+    server.only(("type", "url", "name", "authorization_token", "tool_configuration"))
+    _tools(server).only(("enabled", "allowed_tools"))
+    tools = _tools(server).labelled("allowed_tools").items()
+    return draft.connection(
+        server["name"].required(),
+        server.at,
+        url=plain(server["url"].required()),
+        token=plain(server.labelled("authorization_token").text()),
+        tools=[tool.required() for tool in tools],
+    )
 
 
 def _account(root: Part, draft: Draft) -> str | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from chainstay.flow import limits
 from chainstay.flow.data import digest
 from chainstay.flow.templates import literal
 from chainstay.formats.foreign.code import Code, constant, listed
@@ -44,7 +45,12 @@ def joined(pieces: Pieces) -> str:
         for index, piece in enumerate(pieces):
             if isinstance(piece, str):
                 parts[index] = re.sub(r"\r|\{(?=\r|\Z)", lambda found: constant(found[0]).template(), parts[index])
-    return "".join(parts)
+    template = "".join(parts)
+    if template.count("{{") > limits.TEXT_EXPRESSIONS:
+        raise UnsupportedError(
+            f"this text has more than the limit of {limits.TEXT_EXPRESSIONS:,} expressions and braces. Pass it as input."
+        )
+    return template
 
 
 def spliced(pieces: Pieces) -> Code:

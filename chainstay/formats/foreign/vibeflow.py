@@ -51,11 +51,12 @@ def read(root: Part, draft: Draft) -> None:
 
 
 def _settings(node: Part) -> Part:
-    return node["data"] or node
+    inner = {name: part.value for name, part in node["data"].fields().items()}
+    return Part(node.value | inner, node["data"].at) if inner else node
 
 
 def _kind(node: Part) -> Part:
-    return _settings(node)["nodeType"] or node["nodeType"] or node["type"]
+    return node["data"]["nodeType"] or node["nodeType"] or node["type"]
 
 
 def _check_kind(written: Part, kind: str, draft: Draft) -> None:
@@ -118,8 +119,8 @@ def _agent(
     schema = None
     if settings.labelled("operation").choice("generateText", "generateObject") == "generateObject":
         schema = settings.labelled("outputSchema").decoded().value or {"type": "object"}
-    instructions = settings.labelled("instructions")
-    prompt = settings.labelled("inputValue") or Part(_WHOLE)
+    instructions = settings.labelled("instructions", "systemPrompt")
+    prompt = settings.labelled("inputValue", "prompt") or Part(_WHOLE)
     step = draft.add(
         name,
         "agent",

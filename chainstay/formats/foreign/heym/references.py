@@ -36,8 +36,12 @@ class References:
         """The output of the first parent that ran."""
         return reduce(Code.otherwise, [self.upstream[label] for label in self.parents] or [request(INPUT)])
 
+    @property
+    def _language(self) -> Language:
+        return Language(self._resolve, quoted=lambda text: spliced(_shown(self._pieces(text)) or [""]))
+
     def condition(self, text: str) -> Code:
-        return translate(text, Language(self._resolve))
+        return translate(text, self._language)
 
     def text(self, text: str) -> str:
         """A template that gives text."""
@@ -80,7 +84,7 @@ class References:
         for found in _REFERENCE.finditer(text):
             known = found[1] in (*self.upstream, "input", "now", *_UNSUPPORTED)
             if found.start() >= position and (known or found[2]):
-                parser = Parser(text, found.start(), Language(self._resolve))
+                parser = Parser(text, found.start(), self._language)
                 code = parser.operand()
                 pieces += [(text[position : found.start()], None), (text[found.start() : parser.position], code)]
                 position = parser.position
