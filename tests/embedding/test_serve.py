@@ -104,6 +104,19 @@ async def test_a_write_waits_for_a_person_whatever_the_client_sends(idle_project
         assert (await report(client, "chainstay_status", id=waiting["id"]))["output"]["succeeded"] == 2
 
 
+async def test_a_restarted_server_carries_its_runs_on(idle_project):
+    idle_project.write(flow(None, {"id": "go", "type": "approval", "message": "Go?"}))
+    before = flow_tools.FlowTools(idle_project.runs)
+    async with build_worker(idle_project.runs.client, before.task_queue):
+        waiting = await before.call("flow", {})
+    after = flow_tools.FlowTools(await idle_project.connect())
+    async with build_worker(idle_project.runs.client, after.task_queue):
+        approved = await asyncio.to_thread(idle_project.cli, "approve", waiting["id"])
+        assert approved.returncode == 0, approved.stderr
+        await idle_project.wait(waiting["id"], for_people=True)
+        assert (await after.call("chainstay_status", {"id": waiting["id"]}))["output"]["approved"] is True
+
+
 async def test_a_long_run_gives_its_id_and_only_served_runs_are_known(idle_project, server, monkeypatch):
     idle_project.write(flow(None, {"id": "w", "type": "wait", "duration": "1h"}, inputs={}))
     other = await idle_project.start(None)

@@ -45,7 +45,7 @@ async def test_fakes_sit_behind_conversion_guardrails_and_the_rules_for_sending_
         return {"half": 1 / (id - 2)}
 
     rule = {"when": "arguments.id == 3", "action": "deny"}
-    write(each("save", "create", continue_on_error=True, concurrency=1), guardrails=[rule])
+    write(each("save", "create", continue_on_error=True, concurrency=1), guardrails=[rule], session="run")
     flows.tool("acme", "create", create)
     run = await flows.run("flow", rows=ids(4))
     assert (run.status, flows.calls) == ("waiting", [])
