@@ -13,7 +13,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from chainstay.flow.credentials import find_credentials, is_secret_name, server_of
+from chainstay.flow.credentials import find_credentials, is_secret_name, replace_credential, server_of
 from chainstay.flow.data import digest, dumps
 from chainstay.flow.errors import ChainstayError
 from chainstay.flow.sandbox import VARIABLE
@@ -76,9 +76,7 @@ class Secrets:
             place = (flow["steps"][keys[1]]["id"], *keys[2:]) if keys[0] == "steps" else keys
             name = digest(dumps([file, place, counts[keys], server_of(flow, keys)]))
             self._write(name, secret)
-            # A short one only where it is whole, or the password `a` would be cut out of the host's name.
-            whole = re.escape(secret) if len(secret) > 12 else rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
-            holder[keys[-1]] = re.sub(whole, f"${{secret:{name}}}", holder[keys[-1]])
+            holder[keys[-1]] = replace_credential(holder[keys[-1]], secret, f"secret:{name}")
         return lifted
 
     def redact(self, text: str) -> str:

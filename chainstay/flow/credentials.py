@@ -61,6 +61,13 @@ def find_credentials(data: Any) -> Iterator[tuple[Keys, str]]:
         flag = text if re.fullmatch(r"--[\w-]+", text) else ""
 
 
+def replace_credential(text: str, secret: str, name: str) -> str:
+    """The text with `${name}` in the credential's place."""
+    # A short one only where it is whole, or the password `a` would be cut out of the host's name.
+    whole = re.escape(secret) if len(secret) > 12 else rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
+    return re.sub(whole, f"${{{name}}}", text)
+
+
 def carries_credentials(request: dict[str, Any]) -> bool:
     """Whether a connection's address, or an HTTP request, holds anything that must stay with one server."""
     variables = (name for _, text in texts(request) for name, _ in VARIABLE.findall(text))

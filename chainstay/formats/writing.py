@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import RoundTripRepresenter
 
 from chainstay.flow.checks import Keys
-from chainstay.flow.credentials import find_credentials
+from chainstay.flow.credentials import find_credentials, replace_credential
 from chainstay.flow.sandbox import VARIABLE
 
 
@@ -29,9 +29,7 @@ def without_credentials(flow: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
             while name in places:
                 name = f"{stem}_{len(places) + 1}" if name == stem else f"{name}_"
             names[secret], places[name] = name, keys
-        # A short one only where it is whole, or the password `a` would be cut out of the host's name.
-        whole = re.escape(secret) if len(secret) > 12 else rf"(?<![\w.]){re.escape(secret)}(?![\w.]|://)"
-        holder[keys[-1]] = re.sub(whole, f"${{{names[secret]}}}", holder[keys[-1]])
+        holder[keys[-1]] = replace_credential(holder[keys[-1]], secret, names[secret])
     return cleaned, places
 
 
