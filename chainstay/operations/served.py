@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from pathlib import Path
 
 from chainstay.activities.catalog import Catalog
@@ -36,9 +37,13 @@ class Served:
 
     def _report_flows(self) -> None:
         before, self._files = self._files, {}
-        for path, loaded in self._catalog.scan().items():
+        scanned = self._catalog.scan()
+        uses = Counter(loaded.good.name for loaded in scanned.values() if loaded.good)
+        for path, loaded in scanned.items():
             try:
-                name = self._catalog.named(self._catalog.at(path).name).name  # By name too: two files may share one.
+                name = self._catalog.at(path).name
+                if uses[name] > 1:
+                    self._catalog.named(name)  # Raises, naming the files.
                 level, message = logging.INFO, f"Serving {name} from {path.name}."
             except ChainstayError as error:
                 level, message = logging.ERROR, f"Not serving {path.name}:\n{error.message}"

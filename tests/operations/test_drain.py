@@ -30,7 +30,8 @@ async def test_a_table_is_written_once_through_a_rolling_restart_on_s3(idle_proj
     await written(ROWS / 10)
     first, second = sorted(old, key=writes, reverse=True)
     await first.drain()
-    assert (so_far := len(ledger.calls("create"))) < ROWS
+    so_far = len(ledger.calls("create"))
+    assert so_far < ROWS
     new = [deploy("c")]
     await written(so_far + ROWS / 10)
     await second.drain()
@@ -53,7 +54,7 @@ async def test_a_drain_waits_for_a_call_in_flight_but_not_for_a_pause_or_a_rate_
         return {"connections": {connection: ledger.connection(writes="allow", **fields)}, "steps": steps}
 
     await set_pause(project.runs.client, f"paused-{name}", "all")
-    paused = await project.start(on(f"paused-{name}", each("write", "governed")), name="paused", rows=ids(3))
+    paused = await project.start(on(f"paused-{name}", each("write", "get")), name="paused", rows=ids(3))
     slowly = on(f"limited-{name}", each("write", "put"), rate_limit={"per_second": 0.01, "burst": 2})
     limited = await project.start(slowly, name="limited", rows=ids(3))
     ledger.fault(hold=True, tool="create")
@@ -69,15 +70,13 @@ async def test_a_drain_waits_for_a_call_in_flight_but_not_for_a_pause_or_a_rate_
     assert (worker.get("/healthz")[0], worker.get("/readyz")[0]) == (200, 503)
     ledger.clear_faults()
     assert await worker.exit_status() == 0
-    assert (called(ledger, "create"), ledger.calls("governed")) == ([1], [])
+    assert (called(ledger, "create"), ledger.calls("get")) == ([1], [])
     assert len(ledger.calls("put")) <= 2
 
     await limited.cancel()
     await set_pause(project.runs.client, f"paused-{name}", None)
     async with project.worker():
-        assert [(await project.wait(run.id)).status for run in (held, paused, limited)] == [
-            "completed",
-            "completed",
-            "cancelled",
-        ]
-    assert (called(ledger, "create"), called(ledger, "governed")) == ([1, 2], [0, 1, 2])
+        for run, status in ((held, "completed"), (paused, "completed"), (limited, "cancelled")):
+            record = await project.wait(run.id)
+            assert record.status == status, record.error
+    assert (called(ledger, "create"), called(ledger, "get")) == ([1, 2], [0, 1, 2])
