@@ -70,7 +70,9 @@ def read_document(path: Path) -> Document:
 def parse_document(text: str, path: Path) -> Document:
     document = Document(path)
     try:
-        if path.suffix.lower() == ".json":
+        if text.startswith("```"):
+            raise _MalformedError(1, "this starts with a Markdown fence. Remove the ``` lines.")
+        if path.suffix.lower() == ".json" and text.strip():
             _parse_json(text, document)
         else:
             _parse_yaml(text, document)

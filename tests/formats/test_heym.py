@@ -75,7 +75,8 @@ async def test_an_error_takes_its_branch_or_fails_the_run(project, both, ledger)
 
 
 async def test_the_retry_fields_and_both_timeouts_apply(project, ledger):
-    ledger.fault(status=503, tool="get", times=3)
+    ledger.fault(status=503, tool="get", times=1)
+    ledger.fault(error="busy", tool="get", times=2)
     retried = call("again", ledger, "get", {"id": 1}, retryEnabled=True, retryMaxAttempts=4, retryWaitSeconds=0)
     assert (await project.run(retried)).steps["again"].attempts == 4
     session = {"transport": "streamable_http", "url": ledger.url, "timeoutSeconds": 0.5}

@@ -202,7 +202,8 @@ FAULTS = {
     ),
     "no step": ("f.yaml", STEP + "    message: '{{ steps.b }}'", "f.yaml:4: steps[0].message: there is no step 'b'"),
     "long sum": ("f.yaml", STEP + "    message: '{{ " + "1+" * 250 + "1 }}'", "f.yaml:4: steps[0].message"),
-    "empty": ("f.yaml", "", "a flow needs `steps`"),
+    "fence": ("f.json", "```json\n{}\n```", "f.json:1: this starts with a Markdown fence"),
+    "empty": ("f.json", "", "a flow needs `steps`"),
 }
 
 

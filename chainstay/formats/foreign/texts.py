@@ -48,7 +48,7 @@ def joined(pieces: Pieces) -> str:
     template = "".join(parts)
     if template.count("{{") > limits.TEXT_EXPRESSIONS:
         raise UnsupportedError(
-            f"this text has more than the limit of {limits.TEXT_EXPRESSIONS:,} expressions and braces. Pass it as input."
+            f"this text has more than the limit of {limits.TEXT_EXPRESSIONS:,} expressions and braces. Shorten it."
         )
     return template
 

@@ -43,13 +43,13 @@ class Node:
         references = self.references
         return keyed({label: references.upstream[label] for label in references.parents}).pipe("compact").template()
 
-    def retry(self) -> dict[str, Any] | None:
+    def retry(self, **more: bool) -> dict[str, Any] | None:
         if not self.data["retryEnabled"].flag():
             return {"attempts": 1} if self.data["retryEnabled"] else None
         wait = self.data["retryWaitSeconds"].number()
         wait = 5 if wait is None else wait
         attempts = self.data["retryMaxAttempts"].number() or 3
-        return {"attempts": attempts, "initial_interval": wait, "backoff": 1, "max_interval": wait}
+        return {"attempts": attempts, "initial_interval": wait, "backoff": 1, "max_interval": wait, **more}
 
     def connection(self, written: Part, name: str) -> str:
         default = ("streamable_http", "stdio") if written["url"] and not written["command"] else ("stdio",)
@@ -87,7 +87,7 @@ def _mcp_call(node: Node) -> Code:
         arguments={name: translated(value, node.references.argument) for name, value in arguments.items()},
         omit_empty=True,
         timeout=node.data["timeoutSeconds"].number() or None,
-        retry=node.retry(),
+        retry=node.retry(tool_errors=True),
     )
     return _selection(output, "result")
 
