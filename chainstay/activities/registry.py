@@ -5,10 +5,12 @@ from typing import Any, get_type_hints
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
 from chainstay.activities import launches, outputs, rounds, upkeep
 from chainstay.activities.batch import run_batch
 from chainstay.activities.runtime import Runtime
+from chainstay.clients.blobs import STORE_ERRORS
 from chainstay.flow import messages
 from chainstay.flow.conversation import CLAUDE_TOOL, CLAUDE_TURN
 from chainstay.flow.errors import ChainstayError
@@ -39,6 +41,11 @@ def _define(runtime: Runtime, name: str, body: Body) -> Callable[..., Any]:
             return await body(runtime, message)
         except ChainstayError as error:
             raise ApplicationError(runtime.secrets.redact(error.message), type=error.code, non_retryable=True) from None
+        except (*STORE_ERRORS, RPCError):
+            raise
+        except Exception as error:  # A fault in the code does not pass, so the run should not wait for it to.
+            said = runtime.secrets.redact(f"{type(error).__name__}: {error}")
+            raise ApplicationError(said, type="internal", non_retryable=activity.info().attempt > 2) from error
 
     run.__annotations__["message"] = list(get_type_hints(body).values())[1]  # What Temporal decodes the argument as.
     return activity.defn(name=name)(run)

@@ -69,7 +69,7 @@ class Runtime:
         self.secrets = Secrets(settings.private_folder("secrets"))
         self.catalog = Catalog(settings, self.specs, self.secrets)
         self.controls = Controls()
-        self.sessions = Sessions(settings, self.secrets)
+        self.sessions = Sessions(settings, self.secrets, self.blobs)
         self.unit_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._prepare: dict[type[Step], Prepare] = {node.spec: node.prepare for node in nodes}
         self._definitions: dict[str, dict[str, Recorded]] = {}

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import count
 from typing import TYPE_CHECKING
 
 from temporalio import activity
@@ -13,6 +14,7 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.activities.call import HandBackError, Link
+from chainstay.clients.blobs import Blobs
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
 from chainstay.clients.secrets import Secrets
@@ -30,9 +32,10 @@ class _Owner:
 
 
 class Sessions:
-    def __init__(self, settings: Settings, secrets: Secrets) -> None:
+    def __init__(self, settings: Settings, secrets: Secrets, blobs: Blobs) -> None:
         self._settings = settings
         self._secrets = secrets
+        self._blobs = blobs
         self.pool: Pool | None = None
         self.home = ""
         """This worker's address for runs that hold sessions here."""
@@ -79,13 +82,25 @@ class Sessions:
     async def _own(self, link: Link, batch: Batch) -> "Session":
         # The workflow settles on a worker first, or parallel branches would each open a session somewhere else.
         if batch.home != self.home:
-            raise HandBackError(Report(home=await self.offer()))
+            raise HandBackError(Report(home=await self._elect(batch)))
         pool, root = self.pool or await self._open(), batch.run.root
         if root not in self._owners:
             watching = self._release_at_end(activity.client(), batch.run)
             self._owners[root] = _Owner(asyncio.create_task(watching, context=contextvars.Context()))
         self._owners[root].endpoints.add(link.endpoint)
         return await pool.session(link.endpoint, root)
+
+    async def _elect(self, batch: Batch) -> str:
+        """The first worker to offer that is not known to be gone. Sub-flows share no state but the blob store."""
+        offered = await self.offer()
+        for number in count():
+            key = f"{batch.run.root}/homes/{batch.run.generation}-{number}"
+            if await self._blobs.create(key, offered.encode()):
+                break
+            elected = (await self._blobs.get(key)).decode()
+            if elected == offered or elected not in batch.lost_homes:
+                return elected
+        return offered
 
     async def _release_at_end(self, client: Client, run: Run) -> None:
         """A run releases its sessions itself, unless it is terminated, times out or has taken this worker for gone."""

@@ -176,6 +176,8 @@ class Batch(Message):
     """Steps that simply follow this one, with their scopes, for a local activity to go on with while they are quick."""
     home: str | None = None
     """The worker that holds the run's own sessions, as `TASK_QUEUE#INSTANCE`."""
+    lost_homes: list[str] = []
+    """Those that held them and are gone."""
 
 
 class Report(Message):
@@ -258,6 +260,7 @@ class State(Message):
     usage: Usage = {}
     wrote: bool = False
     home: str | None = None
+    lost_homes: list[str] = []
     timeout: float | None = None
 
     def has_withheld(self) -> bool:

@@ -134,10 +134,12 @@ class RunHandle:
                     continue
                 if view.run and not reader:
                     reader = FeedReader(self._runtime.blobs, view.run.root)
-                yield view, await reader.read(last=view.record.status != "running") if reader else []
+                lines = await reader.read(last=view.record.status != "running") if reader else []
+                yield view, lines
                 if view.ended:
                     return
-                await (asyncio.sleep(_POLL_SECONDS) if ended.done() else asyncio.wait([ended], timeout=_POLL_SECONDS))
+                pause = _POLL_SECONDS / 2 if lines else _POLL_SECONDS  # More text is likely to follow.
+                await (asyncio.sleep(pause) if ended.done() else asyncio.wait([ended], timeout=pause))
         finally:
             ended.cancel()
 

@@ -122,6 +122,7 @@ class Units:
             fail_unknown=step.fail_unknown,
             tokens_left=self.run.tokens_left,
             home=state.home,
+            lost_homes=state.lost_homes,
         )
 
     async def _local(self, unit: Unit, batch: Batch) -> Report:
@@ -161,6 +162,7 @@ class Units:
     def _lose_home(self, unit: Unit, batch: Batch) -> None:
         if batch.home and self.run.state.home == batch.home:
             self.run.state.home = None
+            self.run.state.lost_homes.append(batch.home)
             self.run.note(unit.step.id, _LOST)
 
 
