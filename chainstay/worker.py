@@ -36,9 +36,10 @@ TUNING: dict[str, Any] = {
     "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
     # A worker that is told to stop lets its calls in flight finish, however long their steps allow.
     "graceful_shutdown_timeout": timedelta(days=1),
+    # Activities mostly wait on a server, and a paused table holds its slot. So does a workflow task, for a local one.
+    "max_concurrent_activities": 1000,
+    "max_concurrent_workflow_tasks": 500,
 }
-_ACTIVITY_SLOTS = 1000
-"""Activities mostly wait on a server, and a paused table holds its slot."""
 
 
 class ChainstayPlugin(SimplePlugin):
@@ -127,4 +128,4 @@ async def connect(plugin: ChainstayPlugin, address: str | None = None, **options
 
 
 def build_worker(client: Client, task_queue: str, **options: Any) -> Worker:
-    return Worker(client, task_queue=task_queue, max_concurrent_activities=_ACTIVITY_SLOTS, **TUNING, **options)
+    return Worker(client, task_queue=task_queue, **TUNING, **options)

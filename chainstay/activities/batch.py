@@ -16,7 +16,7 @@ from chainstay.flow.errors import ChainstayError
 from chainstay.flow.messages import Batch, Outcome, Report, Value
 from chainstay.flow.record import Failure
 
-_LINE_SECONDS = 0.5
+_LINE_SECONDS = 2.0
 
 
 async def run_batch(runtime: Runtime, batch: Batch) -> Report:

@@ -1,6 +1,7 @@
 """Prepares a run in the blob store, and gives the workflow its first state."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
@@ -57,19 +58,32 @@ def split_rows(flow: Flow, given: Any) -> tuple[Any, Any]:
 
 
 async def prepare_launch(
-    runtime: Runtime, flow: Flow, run_id: str, token: str, given: Any, rows: Any = None, options: Options | None = None
+    runtime: Runtime,
+    find: Callable[[], Flow],
+    run_id: str,
+    token: str,
+    given: Any,
+    rows: Any = None,
+    options: Options | None = None,
 ) -> Launch:
-    """Records the flow, its sub-flows and the input. `token` tells this run from any other that has had its id."""
+    """Records the flow, its sub-flows and the input. `token` tells this run from any other that has had its id.
+
+    `find` gives the flow. It is called in a thread, since it may read files.
+    """
     journal = f"{run_folder(run_id)}/{token}"
-    if rows is None:
-        given, rows = split_rows(flow, given)
 
-    def record() -> tuple[Any, bytes]:
-        flows = runtime.catalog.with_sub_flows(flow)
-        stored = dumps({"version": 1, "flows": {name: store_flow(each) for name, each in flows.items()}})
-        return checked_input(flow, given, has_rows=rows is not None), stored
+    def record() -> tuple[Flow, bytes, Any, Any]:
+        flow = find()
+        stored = {name: store_flow(each) for name, each in runtime.catalog.with_sub_flows(flow).items()}
+        rest, table = split_rows(flow, given) if rows is None else (given, rows)
+        return (
+            flow,
+            dumps({"version": 1, "flows": stored}),
+            checked_input(flow, rest, has_rows=table is not None),
+            table,
+        )
 
-    checked, content = await asyncio.to_thread(record)
+    flow, content, checked, rows = await asyncio.to_thread(record)
     definition = f"{journal}/definition/{digest(content)}"
     await runtime.blobs.put(definition, content)
     values = Values(runtime.blobs, journal)
@@ -89,8 +103,13 @@ async def save_launch(runtime: Runtime, launch: Launch) -> dict[str, str]:
 
 async def begin(runtime: Runtime, start: Start) -> State:
     if start.launch is None:
-        flow = await asyncio.to_thread(lambda: _alone(runtime, start) or runtime.catalog.named(start.flow))
-        launch = await prepare_launch(runtime, flow, start.id, start.first_run_id, start.input)
+        launch = await prepare_launch(
+            runtime,
+            lambda: _alone(runtime, start) or runtime.catalog.named(start.flow),
+            start.id,
+            start.first_run_id,
+            start.input,
+        )
         launch.run.started_at, launch.run.scheduled_at = start.started_at, start.scheduled_at
         await save_launch(runtime, launch)
     else:

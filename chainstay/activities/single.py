@@ -15,6 +15,7 @@ from chainstay.flow.record import Failure
 SHORT_WAIT = 5.0
 """A longer back-off is left to one of the workflow's timers."""
 _QUICK = 0.2
+_MOST_EXCUSED = 1.5
 DIFFERS = "A write that had succeeded was not sent again, although its inputs would now differ."
 
 
@@ -31,6 +32,7 @@ class SinglePass:
             if entry["state"] == "job":
                 await caller.outcomes.finish(entry, job)
                 work.journal.add(0, entry)
+        busy = time.process_time()
         try:
             await caller.advance(slot)
             while entry["state"] == "new" and (delay := entry["due"] - work.now()) <= SHORT_WAIT:
@@ -40,18 +42,7 @@ class SinglePass:
             if entry["state"] not in SETTLED:
                 raise
         finally:
-            quick = (
-                entry["state"] == "ok"
-                and not (entry.get("write") or work.batch.part)
-                and entry.get("seconds", 0) < _QUICK
-            )
-            slow_here = work.pulse.local and time.monotonic() - work.began > 5 * _QUICK
-            mark = (
-                work.recorded.quick.add
-                if quick and not slow_here and not entry.get("job")
-                else work.recorded.quick.discard
-            )
-            mark(work.batch.step)
+            self._judge_speed(entry, time.process_time() - busy)
         if entry["state"] in SETTLED:
             return Report(outcome=self._outcome(entry))
         if entry["state"] in waits.KINDS:
@@ -60,9 +51,19 @@ class SinglePass:
             return Report(waits=found.all())
         return Report(jobs=caller.jobs, wake_in=max(0, entry.get("due", 0) - work.now()))
 
+    def _judge_speed(self, entry: Entry, busy: float) -> None:
+        """Time that this worker spent on other work is not the call's, or load would push every call to the slow way."""
+        work = self._work
+        plain_read = entry["state"] == "ok" and not (entry.get("write") or entry.get("job") or work.batch.part)
+        seconds = time.monotonic() - work.began if work.pulse.local else entry.get("seconds", 0)
+        if plain_read and seconds < _QUICK + min(busy, _MOST_EXCUSED):
+            work.recorded.quick.add(work.batch.step)
+        else:
+            work.recorded.quick.discard(work.batch.step)
+
     async def _entry(self) -> Entry:
         batch, blobs = self._work.batch, self._work.runtime.blobs
-        keys = await blobs.keys(unit_folder(batch.run, batch.unit))
+        keys = await blobs.keys(unit_folder(batch.run, batch.unit), few=True)
         if not keys:
             return Entry(i=0, state="new")
         last = keys[-1].rpartition("/rows/")[0]

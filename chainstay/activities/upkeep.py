@@ -8,7 +8,7 @@ from chainstay.activities.runtime import Runtime
 from chainstay.clients.values import Table, serialise
 from chainstay.flow.data import as_text, digest, dumps, is_list, loads
 from chainstay.flow.errors import ChainstayError
-from chainstay.flow.messages import Ending, Notice, Options, Query, Result, Run, State, Value
+from chainstay.flow.messages import Ending, Notice, Options, Query, Result, Run, Value
 from chainstay.flow.record import Failure
 from chainstay.flow.step import CallStep
 from chainstay.flow.templates import condition, render
@@ -47,7 +47,7 @@ async def prepare_notification(runtime: Runtime, notice: Notice) -> dict[str, An
     }
     given = {name: value for name, value in about.items() if flow.inputs is None or name in flow.inputs}
     child = f"{run.id}/notify-{wait.id}"
-    launch = await prepare_launch(runtime, flow, child, "notify", given, options=Options(quiet=True, depth=1))
+    launch = await prepare_launch(runtime, lambda: flow, child, "notify", given, options=Options(quiet=True, depth=1))
     return {"id": child, "launch": await save_launch(runtime, launch)}
 
 
@@ -60,7 +60,7 @@ async def finish(runtime: Runtime, ending: Ending) -> Result:
         return Result()
     flow, values = (await runtime.recorded(state.run)).flow, runtime.values(state.run)
     if state.output_reads is None:
-        value = _last_output(state)
+        value = state.last_output()
     else:
         try:
             output = await asyncio.to_thread(
@@ -78,16 +78,6 @@ async def finish(runtime: Runtime, ending: Ending) -> Result:
 
 async def release(runtime: Runtime, run: Run) -> None:
     await runtime.sessions.release(run.root)
-
-
-def _last_output(state: State) -> Value:
-    for step in reversed(state.plan):
-        ended = state.steps[step.id]
-        if step.catches or ended.status == "skipped":
-            continue
-        caught = (state.steps[each.id].output for each in state.plan if step.id in each.catches)
-        return ended.output or next(filter(None, caught), Value())
-    return Value()
 
 
 def _shown(output: Any, value: Value) -> Any:

@@ -26,6 +26,8 @@ class MissingBlobError(StoreError):
     pass
 
 
+_SMALL = 32 * 1024
+"""Writing less than this to a folder takes less time than handing it to another thread."""
 STORE_ERRORS = (StoreError, LockedError)
 
 
@@ -60,6 +62,8 @@ class Blobs:
         """`durable` waits for the disk, so that the blob outlasts a power cut."""
         if durable and self._folder:
             return await asyncio.to_thread(self._put_durably, self._folder, key, content)
+        if self._folder and len(content) < _SMALL:
+            return self.put_blocking(key, content)
         with self._translated(key):
             await obstore.put_async(self.store, key, self.cipher.seal(content))
         return None
@@ -90,9 +94,12 @@ class Blobs:
             found += await asyncio.gather(*map(self.get, keys[start : start + 32]))
         return found
 
-    async def keys(self, prefix: str) -> list[str]:
+    async def keys(self, prefix: str, *, few: bool = False) -> list[str]:
         with self._translated(prefix):
-            return sorted(meta["path"] for meta in await obstore.list(self.store, prefix).collect_async())
+            listing = obstore.list(self.store, prefix)
+            return sorted(
+                meta["path"] for meta in (listing.collect() if few and self._folder else await listing.collect_async())
+            )
 
     async def delete(self, key: str) -> None:
         with self._translated(key):

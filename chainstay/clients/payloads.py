@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, Self
 
 from temporalio.api.common.v1 import Payload
 from temporalio.contrib.pydantic import PydanticPayloadConverter
@@ -14,6 +14,7 @@ from temporalio.converter import (
     ExternalStorage,
     PayloadCodec,
     PayloadConverter,
+    SerializationContext,
     StorageDriver,
     StorageDriverClaim,
     StorageDriverRetrieveContext,
@@ -80,10 +81,22 @@ def _is_ours(value: Any) -> bool:
     return isinstance(value, Message) or (isinstance(value, list) and len(value) == 1 and _is_ours(value[0]))
 
 
+class _SharedConverter(PydanticPayloadConverter):
+    """With external storage the SDK builds a converter for each payload, which would be a tenth of a short run's cost."""
+
+    built = PydanticPayloadConverter()
+
+    def __init__(self) -> None:
+        vars(self).update(vars(self.built))
+
+    def with_context(self, context: SerializationContext) -> Self:
+        return self
+
+
 def _payload_converter(base: type[PayloadConverter]) -> type[PayloadConverter]:
     if base in (DefaultPayloadConverter, PydanticPayloadConverter):
-        return PydanticPayloadConverter
-    ours = PydanticPayloadConverter()
+        return _SharedConverter
+    ours = _SharedConverter.built
 
     # A subclass, so that it keeps whatever else the owner's does, such as taking a serialization context.
     class Converter(base):  # type: ignore[valid-type,misc]

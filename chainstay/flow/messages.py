@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from chainstay.flow.decisions import Decision
 from chainstay.flow.record import Counts, Failure, Message, Preview, Record, StepRecord, Usage, Wait
 
@@ -55,14 +57,14 @@ class Run(Message):
     """How often it has been retried."""
     started_at: str = ""
     scheduled_at: str | None = None
-    options: Options = Options()
+    options: Options = Field(default_factory=Options)
 
 
 class Launch(Message):
     """A run prepared in the blob store. The workflow is given only its key."""
 
     run: Run
-    input: Value = Value()
+    input: Value = Field(default_factory=Value)
     rows: Value | None = None
     timeout: float | None = None
     tokens_left: int | None = None
@@ -118,7 +120,7 @@ class Planned(Message):
 class Outcome(Message):
     """How a step, or a piece of one, ended."""
 
-    value: Value = Value()
+    value: Value = Field(default_factory=Value)
     error: Failure | None = None
     halt: bool = False
     """The error is not one row's, so `continue_on_error` does not cover it."""
@@ -203,13 +205,13 @@ class Query(Message):
     step: str
     field: Literal["when", "route", "repeat"]
     scope: dict[str, Value] = {}
-    output: Value = Value()
+    output: Value = Field(default_factory=Value)
     collected: list[Value] = []
 
 
 class Round(Message):
     done: bool
-    result: Value = Value()
+    result: Value = Field(default_factory=Value)
     collected: Value | None = None
     """The table of what this round adds."""
     error: Failure | None = None
@@ -263,6 +265,14 @@ class State(Message):
     lost_homes: list[str] = []
     timeout: float | None = None
 
+    def last_output(self) -> Value:
+        """That of the last step that ran, or if it failed, of what caught it."""
+        for step in reversed(self.plan):
+            if not step.catches and self.steps[step.id].status != "skipped":
+                caught = (self.steps[each.id].output for each in self.plan if step.id in each.catches)
+                return self.steps[step.id].output or next(filter(None, caught), Value())
+        return Value()
+
     def has_withheld(self) -> bool:
         return self.run.options.dry_run and any(step.preview and step.preview.withheld for step in self.steps.values())
 
@@ -282,7 +292,7 @@ class Ending(Message):
 
 
 class Result(Message):
-    value: Value = Value()
+    value: Value = Field(default_factory=Value)
     plain: Any = None
     """The value as the workflow's result shows it."""
     error: Failure | None = None

@@ -1,11 +1,11 @@
 """Starts runs and finds them again."""
 
-import asyncio
 import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -73,9 +73,9 @@ class Runs:
         arguments = [input]
         header = Header(record=Record(id=handle.id, flow=name))
         if isinstance(flow, Flow) or rows is not None or options:
-            found = flow if isinstance(flow, Flow) else await asyncio.to_thread(self.runtime.catalog.named, flow)
+            find = (lambda: flow) if isinstance(flow, Flow) else partial(self.runtime.catalog.named, flow)
             rows = rows if rows is None or limit is None else islice(rows, limit)
-            launch = await prepare_launch(self.runtime, found, handle.id, secrets.token_hex(8), input, rows, options)
+            launch = await prepare_launch(self.runtime, find, handle.id, secrets.token_hex(8), input, rows, options)
             await stamp(self.client, self.runtime.blobs, launch.run.journal, handle.id)
             arguments = [None, await save_launch(self.runtime, launch)]
             header.run = launch.run

@@ -1,6 +1,7 @@
 """One run. Looking at it needs no worker: the record is in its memo, and the rest in the blob store."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from chainstay.activities.journal import generation_folder
 from chainstay.activities.runtime import Runtime
 from chainstay.clients.values import Table
 from chainstay.flow import decisions
+from chainstay.flow.data import dumps
 from chainstay.flow.decisions import Decision
 from chainstay.flow.errors import ChainstayError, suggest
 from chainstay.flow.messages import Header, Run, Value
@@ -25,6 +27,7 @@ from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, Status, 
 from chainstay.flow.step import CallStep
 
 _POLL_SECONDS = 0.1
+_HANDLE = re.compile(rb'"\$(table|value)"')
 _ENDINGS: dict[str, Status] = {"completed": "completed", "failed": "failed", "timed out": "failed"}
 _PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNKNOWN)
 
@@ -147,9 +150,6 @@ class RunHandle:
         """Returns when the run has ended, or, unless `for_people`, when it only waits for a person."""
         if for_people:
             await self._ended()
-            with suppress(RPCError):
-                if (view := await self.view()).ended:
-                    return view
         async with aclosing(self.follow()) as views:
             async for view, _ in views:
                 if view.needs_a_person and not for_people:
@@ -158,6 +158,10 @@ class RunHandle:
 
     async def result(self) -> Any:
         """The flow's output, once it has ended. A failed or cancelled run raises its error."""
+        with suppress(WorkflowFailureError, RPCError):
+            shown = await self._workflow.result()
+            if not _HANDLE.search(dumps(shown)):
+                return shown
         view = await self.wait(for_people=True)
         if error := view.record.error:
             raise ChainstayError(error.code, error.message, details=error.details)  # type: ignore[arg-type]

@@ -178,9 +178,12 @@ class Interpreter:
                 )
         state.units, state.timers = {}, {}
         try:
-            result: Result = await start_local(messages.FINISH, Ending(state=state, completed=not run.failure), Result)
+            result: Result | None = None if run.failure else _plain_ending(state)
+            ending = Ending(state=state, completed=not run.failure)
+            result = result or await start_local(messages.FINISH, ending, Result)
         except ACTIVITY_ERRORS as error:
             result = Result(error=failure_of(error))
+        assert result
         await workflow.wait_condition(workflow.all_handlers_finished)
         failure = run.failure or result.error
         doubts = (step.error for step in state.steps.values() if step.error and step.error.code == "outcome_unknown")
@@ -231,6 +234,14 @@ class Interpreter:
                 memo[STEP_MEMO + name] = self._step(name).model_dump(exclude_defaults=True)
             self._run.changed.clear()
         return memo
+
+
+def _plain_ending(state: State) -> Result | None:
+    """The result of a run that has no output to render, no session to close and nothing for a retry to start from."""
+    value = state.last_output()
+    eventful = any(step.error or step.partial or step.rows for step in state.steps.values())
+    needed = state.output_reads is not None or value.blob or value.tables or state.home or state.run.options.depth
+    return None if eventful or needed or state.usage else Result(value=value, plain=value.data)
 
 
 def _outcome(state: State, result: Result) -> Outcome:

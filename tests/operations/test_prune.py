@@ -109,7 +109,7 @@ async def test_a_sub_flow_and_its_parent_keep_each_other(project, later):
 async def test_a_launch_is_spared_until_it_is_clear_that_it_never_starts(idle_project, later):
     project, runtime = idle_project, idle_project.runs.runtime
     queued = await project.start(SIMPLE, rows=ids(3))
-    launch = await prepare_launch(runtime, runtime.catalog.named("flow"), "about-to-start", "token", None)
+    launch = await prepare_launch(runtime, lambda: runtime.catalog.named("flow"), "about-to-start", "token", None)
     await save_launch(runtime, launch)
     await stamp(project.runs.client, runtime.blobs, launch.run.journal, launch.run.id)
     assert (await prune(project)).runs == []
