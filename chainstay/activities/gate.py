@@ -27,8 +27,9 @@ def annotations(tool: Tool) -> dict[str, Any]:
 
 def is_governed(tool: Tool) -> bool:
     """The server says that this write must be previewed, whatever else it or the connection says."""
-    mark = annotations(tool).get("cesteral")
-    return (mark.get("kind") if isinstance(mark, dict) else annotations(tool).get("cesteral.kind")) == "write"
+    found = annotations(tool)
+    mark = found.get("cesteral")
+    return (mark.get("kind") if isinstance(mark, dict) else found.get("cesteral.kind")) == "write"
 
 
 def is_read_only(connection: Connection, tool: Tool) -> bool:

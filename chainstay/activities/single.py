@@ -52,7 +52,7 @@ class SinglePass:
         return Report(jobs=caller.jobs, wake_in=max(0, entry.get("due", 0) - work.now()))
 
     def _judge_speed(self, entry: Entry, busy: float) -> None:
-        """Time that this worker spent on other work is not the call's, or load would push every call to the slow way."""
+        """Time spent on other work is not the call's, or load would push every call onto the costlier path."""
         work = self._work
         plain_read = entry["state"] == "ok" and not (entry.get("write") or entry.get("job") or work.batch.part)
         seconds = time.monotonic() - work.began if work.pulse.local else entry.get("seconds", 0)

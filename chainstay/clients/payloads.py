@@ -82,7 +82,7 @@ def _is_ours(value: Any) -> bool:
 
 
 class _SharedConverter(PydanticPayloadConverter):
-    """With external storage the SDK builds a converter for each payload, which would be a tenth of a short run's cost."""
+    """With external storage the SDK builds a converter for each payload: a tenth of a short run's cost."""
 
     built = PydanticPayloadConverter()
 

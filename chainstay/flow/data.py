@@ -9,6 +9,7 @@ from pydantic_core import from_json, to_json
 from chainstay.flow.errors import ChainstayError, suggest
 
 MISSING: Any = object()
+_NOT_LISTS = (str, int, float, dict, type(None))  # Ruled out first, since a test against `Sequence` is slow.
 
 
 class Row(dict[str, Any]):
@@ -45,7 +46,7 @@ def shorten(value: Any, length: int = 200) -> str:
 
 def is_list(value: Any) -> bool:
     """True of lists and of tables."""
-    return isinstance(value, Sequence) and not isinstance(value, str)
+    return not isinstance(value, _NOT_LISTS) and isinstance(value, Sequence)
 
 
 def kind_of(value: Any) -> str:

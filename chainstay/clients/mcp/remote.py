@@ -1,13 +1,9 @@
 """The SDK's two HTTP transports, on an HTTP client that keeps track of what was sent."""
 
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import cache
-from ssl import SSLContext
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import anyio
 import httpx2
@@ -22,15 +18,13 @@ from chainstay.clients.mcp.delivery import Delivery, current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import OversizeError, StatusError, UnreadableError, WireError
 from chainstay.clients.mcp.oauth import Credentials
+from chainstay.clients.mcp.wire import Wire
 from chainstay.flow import limits
 from chainstay.flow.errors import ChainstayError
 
-# Under the 5 s of uvicorn and Node: a write sent just as the server hangs up would have an unknown outcome.
-KEEP_ALIVE_SECONDS = 4.0
 # The SDK posts notifications in line, so one that hangs would hold up every call behind it.
 NOTIFY_SECONDS = 5.0
 LISTEN_SECONDS = 0.5
-DRAIN_SECONDS = 0.25
 ERROR_BODY_BYTES = 16_384
 
 
@@ -48,7 +42,7 @@ class Remote(httpx2.AsyncClient):
         super().__init__(
             headers=[(name.encode(), value.strip().encode()) for name, value in endpoint.headers],
             timeout=httpx2.Timeout(None, connect=endpoint.timeout),
-            transport=_Lanes(url),
+            transport=Wire(url),
         )
 
     @asynccontextmanager
@@ -127,83 +121,6 @@ class Remote(httpx2.AsyncClient):
         return httpx2.Response(200, headers=response.headers, content=body, request=response.request)
 
 
-class _Lanes(httpx2.AsyncBaseTransport):
-    """One kept-alive connection per request in flight. httpx2's own pool scans them all for each request."""
-
-    def __init__(self, url: httpx2.URL) -> None:
-        proxies = getproxies()
-        proxy = proxies.get(url.scheme) or proxies.get("all")
-        if proxy and "://" not in proxy:
-            proxy = f"http://{proxy}"
-        self._proxy = proxy if proxy and not proxy_bypass(url.host) else None
-        self._all: list[httpx2.AsyncHTTPTransport] = []
-        self._free: list[httpx2.AsyncHTTPTransport] = []
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        delivery: Delivery = request.extensions["delivery"]
-        lane = self._free.pop() if self._free else self._add()
-        earlier, delivery.may_have_run = delivery.may_have_run, True
-        try:
-            response = await lane.handle_async_request(request)
-        except BaseException as error:
-            self._free.append(lane)
-            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
-                delivery.may_have_run = earlier
-            raise
-        if response.status_code in (307, 308, 401, 403):  # The SDK may send these again.
-            delivery.may_have_run = earlier
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Body(response.stream, delivery, lane, self._free)
-        return response
-
-    def _add(self) -> httpx2.AsyncHTTPTransport:
-        lane = httpx2.AsyncHTTPTransport(
-            verify=_tls(),
-            proxy=self._proxy,
-            limits=httpx2.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS),
-            socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)],
-        )
-        self._all.append(lane)
-        return lane
-
-    async def aclose(self) -> None:
-        with anyio.CancelScope(shield=True):
-            for lane in self._all:
-                await lane.aclose()
-
-
-class _Body(httpx2.AsyncByteStream):
-    """A response body that stops with its call, and frees its lane."""
-
-    def __init__(
-        self,
-        stream: httpx2.AsyncByteStream,
-        delivery: Delivery,
-        lane: httpx2.AsyncHTTPTransport,
-        free: list[httpx2.AsyncHTTPTransport],
-    ) -> None:
-        self._stream, self._chunks = stream, aiter(stream)
-        self._delivery, self._lane, self._free = delivery, lane, free
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self
-
-    async def __anext__(self) -> bytes:
-        with self._delivery.until_abandoned():
-            return await anext(self._chunks)
-        raise httpx2.ReadError("The call was cancelled")
-
-    async def aclose(self) -> None:
-        # The SDK closes an event stream once it has passed the result on. Only one read to its end can be used again.
-        try:
-            with anyio.move_on_after(DRAIN_SECONDS), suppress(httpx2.RequestError):
-                async for _ in self._chunks:
-                    pass
-        finally:
-            await self._stream.aclose()
-            self._free.append(self._lane)
-
-
 async def _read(response: httpx2.Response, limit: int) -> bytes:
     chunks, size = [], 0
     try:
@@ -228,8 +145,3 @@ def _checked_url(endpoint: Endpoint) -> httpx2.URL:
         if url.scheme in ("http", "https") and urlsplit(endpoint.url).hostname and (url.port or 0) < 65536:
             return url
     raise ChainstayError("connection", f"The `url` of {endpoint} is not a valid http:// or https:// address.")
-
-
-@cache
-def _tls() -> SSLContext:
-    return httpx2.create_ssl_context()
