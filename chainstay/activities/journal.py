@@ -2,7 +2,7 @@
 
 A unit is the calls of one step, or of one round or turn of it. Its entries are appended in segments:
 
-    JOURNAL/calls/UNIT/GENERATION/rows/PAGE/SEGMENT
+    JOURNAL/calls-UNIT-GENERATION-page-NUMBER/SEGMENT
 
 A write is entered as `sending` before it is sent. So a `sending` entry with nothing after it is in doubt, and a row
 with no entry was not sent.
@@ -18,6 +18,7 @@ from chainstay.flow.data import digest, dumps, loads
 from chainstay.flow.messages import Run
 
 EntryState = Literal["new", "sending", "job", "asked", "doubt", "question", "ok", "failed", "skipped"]
+PAGE = "-page-"
 SETTLED = ("ok", "failed", "skipped")
 
 
@@ -63,20 +64,14 @@ class Entry(TypedDict, total=False):
     differs: bool
 
 
-def unit_folder(run: Run, unit: str) -> str:
-    return f"{run.journal}/calls/{digest(unit.encode())[:20]}"
-
-
 def generation_folder(run: Run, unit: str, generation: int) -> str:
-    return f"{unit_folder(run, unit)}/{generation:04}"
+    """Nested no deeper than it must be: on a disk, making a folder costs more than writing an entry."""
+    return f"{run.journal}/calls-{digest(unit.encode())[:20]}-{generation:04}"
 
 
-async def read_entries(blobs: Blobs, keys: list[str]) -> dict[int, Entry]:
-    return latest(entry for content in await blobs.get_all(keys) for entry in loads(content)["entries"])
-
-
-async def read_page(blobs: Blobs, folder: str, page: int) -> dict[int, Entry]:
-    return await read_entries(blobs, await blobs.keys(f"{folder}/rows/{page:07}"))
+async def read_page(blobs: Blobs, folder: str, page: int, *, few: bool = False) -> dict[int, Entry]:
+    segments = await blobs.get_all(await blobs.keys(f"{folder}{PAGE}{page:07}", few=few))
+    return latest(entry for content in segments for entry in loads(content)["entries"])
 
 
 def latest(entries: Iterable[Entry]) -> dict[int, Entry]:
@@ -114,7 +109,7 @@ class Journal:
                 lines = self._pending[page]
                 taken = len(lines)
                 self._count += 1
-                key = f"{self.folder}/rows/{page:07}/{self._name}-{self._count:07}"
+                key = f"{self.folder}{PAGE}{page:07}/{self._name}-{self._count:07}"
                 await self.blobs.put(key, b'%s,"entries":[%s]}' % (self._head, b",".join(lines)), durable=durable)
                 del lines[:taken]  # Only now, so that a failed or cancelled put loses nothing.
                 if not lines:

@@ -84,7 +84,7 @@ async def prepare_launch(
         )
 
     flow, content, checked, rows = await asyncio.to_thread(record)
-    definition = f"{journal}/definition/{digest(content)}"
+    definition = f"{journal}/definition-{digest(content)}"
     await runtime.blobs.put(definition, content)
     values = Values(runtime.blobs, journal)
     run = Run(

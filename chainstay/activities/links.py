@@ -1,6 +1,7 @@
 """Turns a connection as written into one that can be dialled, on the worker that makes the call."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from chainstay.activities.call import Link
@@ -14,11 +15,16 @@ from chainstay.flow.templates import Scope, render, render_text, render_url, use
 
 def control_key(name: str, connection: Connection) -> str:
     """The name and the address as written, less its credentials, so that every worker and command agrees on it."""
-    address = connection.model_dump(include={"url", "command", "args"})
+    return f"{name}@{_address_key(connection.url, connection.command, tuple(connection.args))}"
+
+
+@lru_cache(maxsize=1024)
+def _address_key(url: str | None, command: str | None, args: tuple[str, ...]) -> str:
+    address = {"url": url, "command": command, "args": list(args)}
     text = dumps(address).decode()
     for _, secret in find_credentials({"connection": address}):
         text = text.replace(secret, "")
-    return f"{name}@{digest(re.sub(r'[$][{]secret:[0-9a-f]+[}]', '', text).encode())[:12]}"
+    return digest(re.sub(r"\$\{secret:[0-9a-f]+\}", "", text).encode())[:12]
 
 
 def inline_name(connection: Connection) -> str:

@@ -91,7 +91,7 @@ class Runtime:
         return (await self.definition(run.definition))[run.flow]
 
     async def definition(self, key: str) -> dict[str, Recorded]:
-        content_hash = key.rpartition("/")[2]
+        content_hash = key.rpartition("-")[2]
         flows = self._definitions.pop(content_hash, None)
         flows = flows or await asyncio.to_thread(self._restore, await self.blobs.get(key))
         self._definitions[content_hash] = flows

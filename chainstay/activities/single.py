@@ -6,7 +6,7 @@ from typing import Any
 
 from chainstay.activities import waits
 from chainstay.activities.caller import Caller, Slot
-from chainstay.activities.journal import SETTLED, Entry, read_entries, unit_folder
+from chainstay.activities.journal import SETTLED, Entry, generation_folder, read_page
 from chainstay.activities.outcomes import inherit
 from chainstay.activities.workspace import Workspace
 from chainstay.flow.messages import Outcome, Report, Value
@@ -63,12 +63,10 @@ class SinglePass:
 
     async def _entry(self) -> Entry:
         batch, blobs = self._work.batch, self._work.runtime.blobs
-        keys = await blobs.keys(unit_folder(batch.run, batch.unit), few=True)
-        if not keys:
-            return Entry(i=0, state="new")
-        last = keys[-1].rpartition("/rows/")[0]
-        entry = (await read_entries(blobs, [key for key in keys if key.startswith(last)]))[0]
-        return entry if last == self._work.journal.folder else inherit(entry, 0, batch.run.options)
+        for generation in reversed(range(batch.run.generation + 1)):
+            if found := await read_page(blobs, generation_folder(batch.run, batch.unit, generation), 0, few=True):
+                return found[0] if generation == batch.run.generation else inherit(found[0], 0, batch.run.options)
+        return Entry(i=0, state="new")
 
     def _outcome(self, entry: Entry) -> Outcome:
         error: Any = entry.get("error") if entry["state"] == "failed" else None

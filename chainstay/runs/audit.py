@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
-from chainstay.activities.journal import Entry, latest
+from chainstay.activities.journal import PAGE, Entry, latest
 from chainstay.clients.blobs import Blobs
 from chainstay.flow.data import loads
 from chainstay.flow.messages import Notice, Run
@@ -27,9 +27,9 @@ async def audit(blobs: Blobs, run: Run, *, waiting: bool = False) -> AsyncIterat
     With `waiting`, only the calls that wait for a person.
     """
     keys = await blobs.keys(run.journal)
-    pages = [list(group) for _, group in groupby((k for k in keys if "/rows/" in k), lambda k: k.rpartition("/")[0])]
+    pages = [list(group) for _, group in groupby((k for k in keys if PAGE in k), lambda k: k.rpartition("/")[0])]
     parts: list[tuple[float, dict[str, Any] | list[list[str]]]] = []
-    for _, group in groupby(pages, lambda page: page[0].rpartition("/rows/")[0]):
+    for _, group in groupby(pages, lambda page: page[0].rpartition(PAGE)[0]):
         unit = list(group)
         parts.append((loads(await blobs.get(unit[0][-1]))["at"], unit))
     for content in await blobs.get_all([key for key in keys if "/decisions/" in key and not waiting]):
