@@ -10,6 +10,7 @@ with no entry was not sent.
 
 import asyncio
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, Required, TypedDict
 
@@ -67,6 +68,12 @@ class Entry(TypedDict, total=False):
 def generation_folder(run: Run, unit: str, generation: int) -> str:
     """Nested no deeper than it must be: on a disk, making a folder costs more than writing an entry."""
     return f"{run.journal}/calls-{digest(unit.encode())[:20]}-{generation:04}"
+
+
+def generation_of(name: str) -> int | None:
+    """The generation that a key within a journal belongs to, if it holds calls."""
+    found = re.match(r"calls-\w+-(\d+)", name)
+    return int(found[1]) if found else None
 
 
 async def read_page(blobs: Blobs, folder: str, page: int, *, few: bool = False) -> dict[int, Entry]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from temporalio.client import Client, WorkflowExecution
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.activities.journal import generation_of
 from chainstay.activities.launches import launch_key, state_key
 from chainstay.activities.stamps import STAMP, stamp_name
 from chainstay.clients.blobs import Blobs, run_folder
@@ -32,6 +33,8 @@ class Folder:
     written: float = 0
     names: set[str] = field(default_factory=set)
     """Of the blobs directly in it."""
+    generations: set[int] = field(default_factory=set)
+    """Those that have made calls."""
     owner: str = ""
     """The id of its workflow."""
 
@@ -40,11 +43,11 @@ class Folder:
         return self.path.endswith("/payloads")
 
     @property
-    def ended(self) -> bool:
-        """Whether every launch in it ran to its end."""
+    def began(self) -> bool:
+        """Whether its last launch was taken up, so that no workflow is still to start from it."""
         keys = {f"{self.path}/{name}" for name in self.names}
         launches = [number for number in range(len(keys)) if launch_key(self.path, number) in keys]
-        return bool(launches) and state_key(self.path, launches[-1]) in keys
+        return bool(launches) and (launches[-1] in self.generations or state_key(self.path, launches[-1]) in keys)
 
 
 @dataclass
@@ -104,6 +107,8 @@ class _Pruner:
                 folder.written = max(folder.written, written)
                 if "/" not in name:
                     folder.names.add(name)
+                elif (generation := generation_of(name)) is not None:
+                    folder.generations.add(generation)
         return list(folders.values())
 
     async def _retain(self, found: WorkflowExecution) -> None:
@@ -124,7 +129,7 @@ class _Pruner:
         if max(journal.written, last_payload) < self._quiet_since:
             return True
         used_again = journal.owner in self._ids or last_payload > journal.written + _ENDING_SECONDS
-        return journal.ended and not used_again
+        return journal.began and not used_again
 
     async def _payloads_of(self, gone: list[Folder], journals: list[Folder], payloads: list[Folder]) -> list[Folder]:
         """A sub-flow's payloads are in its parents' histories too, so they go only with the whole family."""
