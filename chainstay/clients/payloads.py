@@ -3,15 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 from itertools import chain, repeat
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import (
     DataConverter,
     DefaultFailureConverterWithEncodedAttributes,
     DefaultPayloadConverter,
     ExternalStorage,
+    FailureConverter,
     PayloadCodec,
     PayloadConverter,
     SerializationContext,
@@ -20,12 +22,15 @@ from temporalio.converter import (
     StorageDriverRetrieveContext,
     StorageDriverStoreContext,
 )
+from temporalio.exceptions import ApplicationError
 
 from chainstay.clients.blobs import Blobs, run_folder
 from chainstay.clients.cipher import Cipher
 from chainstay.flow.data import digest
+from chainstay.flow.errors import Code
 from chainstay.flow.record import Message
 
+_EXPECTED = set(get_args(Code)) - {"internal"}
 _ENCODING = b"binary/chainstay-encrypted"
 
 
@@ -116,6 +121,18 @@ def _payload_converter(base: type[PayloadConverter]) -> type[PayloadConverter]:
     return Converter
 
 
+def _failure_converter(base: type[FailureConverter]) -> type[FailureConverter]:
+    class Converter(base):  # type: ignore[valid-type,misc]
+        """An expected failure shows no stack trace, in Temporal's CLI and UI either."""
+
+        def to_failure(self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure) -> None:
+            if isinstance(exception, ApplicationError) and exception.type in _EXPECTED:
+                exception.__traceback__ = None
+            super().to_failure(exception, payload_converter, failure)
+
+    return Converter
+
+
 def data_converter(blobs: Blobs, base: DataConverter | None = None) -> DataConverter:
     """Adds what Chainstay needs to a converter, keeping what its owner has customised."""
     base = base or DataConverter.default
@@ -123,7 +140,7 @@ def data_converter(blobs: Blobs, base: DataConverter | None = None) -> DataConve
         base,
         payload_converter_class=_payload_converter(base.payload_converter_class),
         payload_codec=(None if blobs.cipher else base.payload_codec) or _Codec(blobs.cipher, base.payload_codec),
-        failure_converter_class=(
+        failure_converter_class=_failure_converter(
             DefaultFailureConverterWithEncodedAttributes if blobs.cipher else base.failure_converter_class
         ),
         external_storage=base.external_storage or ExternalStorage([_Driver(blobs)], payload_size_threshold=512 * 1024),

@@ -47,8 +47,10 @@ async def audit(blobs: Blobs, run: Run, *, waiting: bool = False) -> AsyncIterat
 
 
 def _is_a_call(entry: Entry) -> bool:
-    """What a retry kept is listed once, where it happened."""
-    return not (entry.get("kept") or "before" in entry) and ("request" in entry or bool(entry.get("remembered")))
+    """One refused before it had a request counts too. What a retry kept is listed once, where it happened."""
+    refused = entry["state"] == "failed" and "digest" not in entry and not entry.get("covered")
+    happened = "request" in entry or entry.get("remembered") or refused
+    return bool(happened) and not (entry.get("kept") or "before" in entry)
 
 
 def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:

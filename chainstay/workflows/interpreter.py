@@ -202,7 +202,7 @@ class Interpreter:
         state = self._run.state if self._run else None
         for_parent = [_outcome(state, result)] if state and state.run.options.depth else []
         if failure:
-            raise ApplicationError(failure.message, *for_parent, type=failure.code, non_retryable=True)
+            raise ApplicationError(failure.message, *for_parent, type=failure.code, non_retryable=True) from None
         return for_parent[0] if for_parent else result.plain
 
     def _summary(self) -> Record:

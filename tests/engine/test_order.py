@@ -155,6 +155,9 @@ async def test_nothing_hangs(project, name, given, code):
     project.write(flow(None, value("divide", x="{{ 1 / input.n }}"), inputs={"n": {"type": "integer"}}))
     record = await project.run(None, given, name=name)
     assert (record.status, record.error.code) == ("failed", code)
+    history = await project.runs.client.get_workflow_handle(record.id).fetch_history()
+    failure = history.events[-1].workflow_execution_failed_event_attributes.failure
+    assert (failure.application_failure_info.type, failure.stack_trace, failure.HasField("cause")) == (code, "", False)
 
 
 async def test_a_run_keeps_the_definition_it_started_with(project):

@@ -66,6 +66,8 @@ async def test_failed_rows_keep_their_cells_and_never_reach_a_later_write(projec
     }
     assert record.steps["look"].rows.errors == {"tool_error": 1, "invalid_arguments": 1}
     assert (record.output["succeeded"], record.output["skipped"]) == (9, 2)
+    audited = {line["row"]: line["outcome"] for line in await project.audit(record.id) if line["step"] == "look"}
+    assert (len(audited), audited[6], audited[11]) == (11, "tool_error", "invalid_arguments")
 
 
 async def test_the_first_failure_stops_new_rows_and_retry_does_only_the_rest(project, ledger):
