@@ -3,12 +3,15 @@
 
 import asyncio
 import json
+import os
 import sys
 
 import pytest
+import uvloop
 
 from chainstay.clients.mcp import pool as pool_module
 from chainstay.clients.mcp import slots
+from chainstay.clients.mcp.child import _given_to
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
 from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError, QuestionError
@@ -184,3 +187,20 @@ async def test_on_one_stream_a_question_is_never_given_to_the_wrong_call(pool, s
     for error in await asyncio.gather(*(session.call_tool("ask", {"id": id}) for id in (2, 3)), return_exceptions=True):
         assert isinstance(error, ChainstayError)
         assert "concurrency: 1" in error.message
+
+
+def test_on_uvloop_a_pipe_is_closed_by_the_loop_alone():
+    async def read_and_close():
+        loop = asyncio.get_running_loop()
+        readable, writable = os.pipe()
+        given = _given_to(loop, os.fdopen(readable, "rb"))
+        transport, _ = await loop.connect_read_pipe(asyncio.Protocol, given)
+        transport.close()
+        await asyncio.sleep(0.05)
+        with pytest.raises(BrokenPipeError):
+            os.write(writable, b"x")
+        os.close(writable)
+        return given.closefd
+
+    owns_the_number = uvloop.run(read_and_close())
+    assert not owns_the_number

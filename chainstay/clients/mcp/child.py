@@ -9,8 +9,9 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from io import FileIO
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import anyio
 from mcp.client._transport import TransportStreams
@@ -63,8 +64,8 @@ class Child:
         pipes: list[asyncio.BaseTransport] = []
         try:
             for pipe, receive in ((process.stdout, self._on_stdout), (process.stderr, self._on_stderr)):
-                pipes.append((await loop.connect_read_pipe(_Reader(receive), pipe))[0])
-            self._stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+                pipes.append((await loop.connect_read_pipe(_Reader(receive), _given_to(loop, pipe)))[0])
+            self._stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, _given_to(loop, process.stdin))
             try:
                 yield self._messages, self
             finally:
@@ -180,6 +181,14 @@ class Child:
         if message:
             with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 self._inbox.send_nowait(message)
+
+
+def _given_to(loop: asyncio.AbstractEventLoop, pipe: Any) -> Any:
+    """uvloop closes a pipe's descriptor and then the pipe, by when another thread may have reused the number."""
+    if isinstance(loop, asyncio.BaseEventLoop):
+        return pipe
+    with pipe:
+        return FileIO(os.dup(pipe.fileno()), pipe.mode, closefd=False)
 
 
 def _failed_reply(line: bytearray, reason: Exception) -> SessionMessage | None:
