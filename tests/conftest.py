@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -15,6 +16,7 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "TEMPORAL_", "CHAINSTAY_")) and not name.startswith(_KEPT):
             del os.environ[name]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Started in the background, children would ignore Ctrl-C.
     os.environ |= {"ANTHROPIC_API_KEY": "made-up-key", "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}
 
 

@@ -15,6 +15,7 @@ from chainstay.activities.outcomes import Outcomes
 from chainstay.activities.runtime import Prepare
 from chainstay.activities.workspace import Workspace
 from chainstay.clients.blobs import STORE_ERRORS
+from chainstay.clients.stall import has_stalled
 from chainstay.clients.values import serialise
 from chainstay.flow import rows
 from chainstay.flow.data import MISSING, digest, loads
@@ -214,6 +215,7 @@ class Caller:
             return
         timeout = (self._step.timeout or call.timeout) if call.timed else None
         code: str | None = "cancelled"
+        guard = has_stalled.set(work.pulse.stall_check() if call.write else None)
         try:
             async with asyncio.timeout(timeout):
                 output = await call.send()
@@ -227,6 +229,7 @@ class Caller:
                 await work.runtime.controls.slow_down(call.link, getattr(error, "retry_after", None) or 1.0)
             raise
         finally:
+            has_stalled.reset(guard)
             entry["seconds"] = round(time.time() - entry["at"], 4)
             if call.audited and {"connection", "tool"} <= call.request.keys():
                 record_call(call.request["connection"], call.request["tool"], entry["seconds"], code)

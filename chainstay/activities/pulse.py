@@ -28,6 +28,8 @@ class Pulse:
         self.stale = False
         self.cancelled = False
         self._confirmed = self._info.started_time.timestamp()  # The task may have sat in a stalled worker.
+        self._last_beat = time.time()
+        self._stalls = 0
         self._calls: list[int] = []
         self._next: asyncio.Task[bool] | None = None
         self._turn = asyncio.Lock()
@@ -42,9 +44,20 @@ class Pulse:
         # The wall clock, since the monotonic one stands still while a machine sleeps.
         return self.local or 0 <= time.time() - self._confirmed < _LEASE
 
+    def stall_check(self) -> Callable[[], bool]:
+        """Gives a function that says whether the process has stood still at any time since now."""
+        before = self._stalls
+        return lambda: (self._stalls > before or self._is_late()) and not self.fresh
+
+    def _is_late(self) -> bool:
+        return time.time() - self._last_beat > _LEASE
+
     async def beat(self) -> None:
         while True:
             await asyncio.sleep(_TICK * _TICKS_PER_BEAT)
+            if self._is_late():
+                self._stalls += 1
+            self._last_beat = time.time()
             if not self.local:
                 activity.heartbeat(self.progress)
 

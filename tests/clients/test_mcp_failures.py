@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from chainstay.clients.mcp import child, connection
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import retry_after
+from chainstay.clients.stall import has_stalled
 from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
 from tests.support.pools import KINDS, eventually, pool, start  # noqa: F401
-from tests.support.servers import free_port
+from tests.support.servers import Ledger, free_port
 
 HTTP = ["http", "http-stateless", "sse"]
 
@@ -196,3 +197,15 @@ def test_retry_after_takes_a_date():
 def test_retry_after_is_a_finite_wait_or_nothing(header):
     wait = retry_after(header)
     assert wait is None or 0 <= wait < float("inf")
+
+
+@pytest.mark.parametrize("transport", ["stdio", "streamable_http", "sse"])
+async def test_a_call_is_not_written_after_a_stall(pool, tmp_path, transport):
+    with Ledger(tmp_path, transport) as server:
+        session = await pool.session(server.endpoint())
+        guard = has_stalled.set(lambda: True)
+        with pytest.raises(NotRunError):
+            await session.call_tool("create", {"id": 1})
+        has_stalled.reset(guard)
+        await (await pool.session(server.endpoint())).call_tool("create", {"id": 2})
+        assert [call["arguments"] for call in server.calls()] == [{"id": 2}]

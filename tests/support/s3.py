@@ -1,13 +1,13 @@
 """A real S3-compatible server: conda-forge's SeaweedFS, on loopback."""
 
 import json
-import socket
 import subprocess
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 from chainstay.clients.temporal.binary import find_program
+from tests.support.servers import free_port
 
 BUCKET = "chainstay"
 _PARTS = ("master", "volume", "filer", "s3")
@@ -19,9 +19,7 @@ class S3:
     def __init__(self, directory):
         self._directory = directory
         names = [f"{part}.{port}" for part in _PARTS for port in ("port", "port.grpc")]
-        with ExitStack() as held:
-            probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
-            self._ports = {name: probe.getsockname()[1] for name, probe in zip(names, probes, strict=True)}
+        self._ports = {name: free_port() for name in names}
         self.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": "made-up-id",

@@ -1,5 +1,6 @@
 """Starting, breaking and inspecting the servers that tests talk to."""
 
+import itertools
 import json
 import os
 import socket
@@ -14,11 +15,16 @@ import psutil
 
 from chainstay.clients.mcp.endpoint import Endpoint
 
+_turns = itertools.count(os.getpid() * 37)
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that outgoing connections take, and apart from those of the other test processes."""
+    first = 20_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10 * 1000
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", first + next(_turns) % 1000))
+            return probe.getsockname()[1]
 
 
 def is_running(pid):

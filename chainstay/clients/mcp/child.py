@@ -89,12 +89,16 @@ class Child:
         return f"{words} The end of its stderr:\n{tail}" if tail else words
 
     async def send(self, item: SessionMessage, /) -> None:
+        line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
+        delivery = current.get() if isinstance(item.message, JSONRPCRequest) else None
+        if delivery and delivery.is_stale:
+            raise anyio.BrokenResourceError
         if self._listening:
-            self._stdin.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+            self._stdin.write(line)
         if not self._listening:  # A write to a broken pipe does not raise, but closes the transport.
             await asyncio.sleep(LAST_WORDS_SECONDS)
             raise anyio.BrokenResourceError
-        if isinstance(item.message, JSONRPCRequest) and (delivery := current.get()):
+        if delivery:
             delivery.may_have_run = True
 
     @property

@@ -46,6 +46,7 @@ from chainstay.clients.mcp.oauth import Credentials
 from chainstay.clients.mcp.questions import Json, OpenCalls, Resume, in_rounds
 from chainstay.clients.mcp.remote import Remote
 from chainstay.clients.mcp.slots import Slots
+from chainstay.clients.stall import has_stalled
 from chainstay.flow.errors import ChainstayError
 
 PROBE_SECONDS = 5.0
@@ -139,8 +140,10 @@ class Connection:
             if resume and ("call" in resume[0] or not self.modern):
                 return await self._calls.resume(self.endpoint, resume, on_progress)
             if self.modern:
-                return await in_rounds(self.endpoint, lambda carried: send(Delivery(on_progress), carried), resume)
-            delivery = Delivery(on_progress)
+                return await in_rounds(
+                    self.endpoint, lambda carried: send(Delivery(on_progress, has_stalled.get()), carried), resume
+                )
+            delivery = Delivery(on_progress, has_stalled.get())
             if method not in NAME_BEARING_METHODS:  # Only those can lead to a question.
                 return await send(delivery, {})
             return await self._calls.run(delivery, send(delivery, {}))

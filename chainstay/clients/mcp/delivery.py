@@ -13,9 +13,15 @@ OnProgress = Callable[[float, float | None, str | None], None]
 @dataclass(eq=False, slots=True)
 class Delivery:
     on_progress: OnProgress | None = None
+    has_stalled: Callable[[], bool] | None = None
     may_have_run: bool = False
     abandoned: bool = False
     _waits: set[anyio.CancelScope] = field(default_factory=set)
+
+    @property
+    def is_stale(self) -> bool:
+        """Another worker may have taken the call over, so it must not be written now."""
+        return self.has_stalled is not None and self.has_stalled()
 
     async def report(self, progress: float, total: float | None, message: str | None) -> None:
         if self.on_progress:

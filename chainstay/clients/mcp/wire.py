@@ -11,6 +11,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import anyio
 import httpx2
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from chainstay.clients.mcp.delivery import Delivery
@@ -36,20 +37,21 @@ class Wire(httpx2.AsyncBaseTransport):
         delivery: Delivery = request.extensions["delivery"]
         limits, url = request.extensions.get("timeout", {}), request.url
         content = await request.aread()
+        body = _Unsent(content, delivery) if content else None
         earlier, delivery.may_have_run = delivery.may_have_run, True
         try:
             response = await (self._session or self._open()).request(
                 request.method,
                 URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True),
                 headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
-                data=content or None,
+                data=body,
                 allow_redirects=False,
                 proxy=self._proxy,
                 ssl=_tls() if url.scheme == "https" else True,
                 timeout=aiohttp.ClientTimeout(connect=limits.get("connect"), sock_read=limits.get("read")),
             )
         except aiohttp.ClientError as error:
-            translated = _translated(error)
+            translated = httpx2.ConnectError("this worker stalled") if body and body.withheld else _translated(error)
             if not isinstance(translated, httpx2.ReadError):
                 delivery.may_have_run = earlier
             raise translated from None
@@ -70,6 +72,21 @@ class Wire(httpx2.AsyncBaseTransport):
         if self._session:
             with anyio.CancelScope(shield=True):
                 await self._session.close()
+
+
+class _Unsent(aiohttp.BytesPayload):
+    """A request's body. The SDK takes milliseconds to get this far, so the check for a stall is made again here."""
+
+    def __init__(self, content: bytes, delivery: Delivery) -> None:
+        super().__init__(content)
+        self._delivery = delivery
+        self.withheld = False
+
+    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
+        if self._delivery.is_stale:
+            self.withheld = True
+            raise ConnectionAbortedError
+        await super().write_with_length(writer, content_length)
 
 
 class _Body(httpx2.AsyncByteStream):
