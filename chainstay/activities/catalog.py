@@ -3,8 +3,10 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +25,7 @@ from chainstay.settings import Settings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_as_path = lru_cache(maxsize=4096)(Path)  # Parsing and hashing a path costs more than looking at its file.
 SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -46,6 +49,7 @@ class Catalog:
         self._flows: dict[Path, Loaded[Flow]] = {}
         self._files: dict[Path, FlowFile] = {}
         self._connections: Loaded[Connections] = Loaded(good=Connections())
+        self._found: dict[str, tuple[object, float, Path]] = {}
         self._lock = threading.RLock()
 
     def connections(self) -> Connections:
@@ -57,13 +61,13 @@ class Catalog:
 
     def current(self, flow: Flow) -> Flow:
         """The flow as its file has it now, or as recorded if the file is gone. Its connections are those in force."""
-        return (flow.origin and self._load(Path(flow.origin.path)).good) or flow
+        return (flow.origin and self._load(_as_path(flow.origin.path)).good) or flow
 
     def is_up_to_date(self, flow: Flow) -> bool:
         """Whether `connections` and `current` would read nothing. It is cheap enough for the event loop."""
         files = {self._connections_file: self._connections}
         if flow.origin:
-            path = Path(flow.origin.path)
+            path = _as_path(flow.origin.path)
             files[path] = self._flows.get(path, Loaded())  # type: ignore[assignment]
         return all(_stamp(path) == loaded.stamp for path, loaded in files.items())
 
@@ -104,6 +108,14 @@ class Catalog:
         return dict(sorted(found.items()))
 
     def path_of(self, name: str) -> Path:
+        """A burst of starts shares one look through the folder, as long as the file that it found is unchanged."""
+        stamps, until, path = self._found.get(name, (None, 0.0, self._folder))
+        if time.monotonic() > until or stamps != (_stamp(self._folder), _stamp(path)):
+            folder, path = _stamp(self._folder), self._search(name)
+            self._found[name] = ((folder, self._flows[path].stamp), time.monotonic() + 1, path)
+        return path
+
+    def _search(self, name: str) -> Path:
         scanned = self.scan()
         names = {path: self._name(path, loaded) for path, loaded in scanned.items()}
         paths = [path for path in scanned if names[path] == name]

@@ -23,6 +23,7 @@ from chainstay.flow.step import CallStep
 from chainstay.flow.templates import render_text, texts, uses_data
 
 T = TypeVar("T")
+_NONE = Connections()
 _POLICY_SECONDS = 1.0
 _POLL_SECONDS = 0.2
 SLICE_SECONDS = 300.0
@@ -58,7 +59,7 @@ class Workspace:
         """A connection has changed since the batch began."""
         self._heavy = self._is_heavy()
         self._links: dict[str | int, Link] = {}
-        self._declared = (-math.inf, Connections())
+        self._declared = (-math.inf, _NONE)
 
     def now(self) -> float:
         """Never behind the workflow's clock, which has already waited out any back-off that was left to it."""

@@ -146,7 +146,8 @@ class Runs:
                 task_queue=queue,
                 id_reuse_policy=policy,
                 task_timeout=TASK_TIMEOUT,
-                memo={RUN_MEMO: header},
+                # On the usual queue a run is known for ours without one.
+                memo={RUN_MEMO: header} if header.run or queue != self.runtime.settings.task_queue else None,
                 request_eager_start=True,
             )
         except WorkflowAlreadyStartedError:
