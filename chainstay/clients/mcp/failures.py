@@ -191,7 +191,7 @@ def _network_cause(error: BaseException) -> str:
     for cause in _causes(error):
         if isinstance(cause, ConnectionRefusedError):
             return "connection refused"
-        if isinstance(cause, ssl.SSLCertVerificationError):
+        if type(cause) is ssl.SSLCertVerificationError:  # aiohttp's subclass wraps it, and has no reason of its own.
             return f"its certificate is not trusted ({cause.verify_message})"
     return str(error) or "connecting failed"
 
