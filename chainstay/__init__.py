@@ -3,33 +3,33 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from chainstay.activities.call import Call as Call
-    from chainstay.activities.call import CallContext as CallContext
-    from chainstay.activities.runtime import NodeType as NodeType
     from chainstay.api.children import agent as agent
     from chainstay.api.children import mcp_call as mcp_call
     from chainstay.api.functions import node as node
-    from chainstay.flow.decisions import Decision as Decision
-    from chainstay.flow.errors import ChainstayError as ChainstayError
-    from chainstay.flow.errors import NoAnswerError as NoAnswerError
-    from chainstay.flow.errors import NotRunError as NotRunError
-    from chainstay.flow.messages import Options as Options
-    from chainstay.flow.record import Record as Record
+    from chainstay.engine.call import Call as Call
+    from chainstay.engine.call import CallContext as CallContext
+    from chainstay.engine.runtime import NodeType as NodeType
+    from chainstay.errors import ChainstayError as ChainstayError
+    from chainstay.errors import NoAnswerError as NoAnswerError
+    from chainstay.errors import NotRunError as NotRunError
     from chainstay.flow.step import CallStep as CallStep
+    from chainstay.protocol.decisions import Decision as Decision
+    from chainstay.protocol.messages import Options as Options
+    from chainstay.protocol.record import Record as Record
     from chainstay.runs.control import Runs as Runs
     from chainstay.runs.handle import RunHandle as RunHandle
     from chainstay.settings import Settings as Settings
     from chainstay.worker import ChainstayPlugin as ChainstayPlugin
 
 _EXPORTS = {
-    "activities.call": ("Call", "CallContext"),
-    "activities.runtime": ("NodeType",),
+    "engine.call": ("Call", "CallContext"),
+    "engine.runtime": ("NodeType",),
     "api.children": ("agent", "mcp_call"),
     "api.functions": ("node",),
-    "flow.decisions": ("Decision",),
-    "flow.errors": ("ChainstayError", "NoAnswerError", "NotRunError"),
-    "flow.messages": ("Options",),
-    "flow.record": ("Record",),
+    "protocol.decisions": ("Decision",),
+    "errors": ("ChainstayError", "NoAnswerError", "NotRunError"),
+    "protocol.messages": ("Options",),
+    "protocol.record": ("Record",),
     "flow.step": ("CallStep",),
     "runs.control": ("Runs",),
     "runs.handle": ("RunHandle",),

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 
 class Settings(BaseModel):

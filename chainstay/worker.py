@@ -15,11 +15,11 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from chainstay.activities.registry import all_activities
-from chainstay.activities.runtime import NodeType, Runtime
-from chainstay.clients.log_redaction import redacted_logs
-from chainstay.clients.payloads import data_converter
-from chainstay.flow.slots import LIMITER
+from chainstay.engine.runtime import NodeType, Runtime
+from chainstay.protocol.limiter import LIMITER
+from chainstay.secrets.log_redaction import redacted_logs
 from chainstay.settings import Settings
+from chainstay.storage.payloads import data_converter
 from chainstay.workflows.interpreter import Interpreter
 from chainstay.workflows.limiter import Limiter
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from temporalio.service import RPCError
 
-from chainstay.flow.decisions import Decision
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
+from chainstay.protocol.decisions import Decision
 from tests.support.claude_script import reply, tool_use
 from tests.support.claude_server import FakeClaude
 from tests.support.flows import call, each

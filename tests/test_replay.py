@@ -8,8 +8,8 @@ import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
-from chainstay.activities.launches import save_launch
-from chainstay.flow.messages import Launch
+from chainstay.engine.launches import save_launch
+from chainstay.protocol.messages import Launch
 from chainstay.settings import Settings
 from chainstay.worker import ChainstayPlugin
 from chainstay.workflows.limiter import Limiter

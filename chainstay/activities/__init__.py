@@ -1,1 +1,1 @@
-"""Everything that a run does to the outside world."""
+"""Temporal activities, one to a file. A node type's file also holds its `prepare`."""

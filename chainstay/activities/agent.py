@@ -2,22 +2,22 @@
 
 import asyncio
 
-from chainstay.activities import gate
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.conversation import Conversation, Offer, Opening
-from chainstay.activities.prompts import find_account, render_prompt
 from chainstay.activities.rounds import row_scope
-from chainstay.activities.sources import Source, find_sources
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tools import api_names, api_schema
-from chainstay.flow.conversation import Place
-from chainstay.flow.messages import Job
+from chainstay.connections import policy
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.claude.conversation import Conversation, Offer, Opening
+from chainstay.engine.claude.mcp_servers import McpServer, find_sources
+from chainstay.engine.claude.prompts import find_account, render_prompt
 from chainstay.flow.model import Flow
 from chainstay.nodes.agent import Agent, FlowTool, HttpTool, Tool
-from chainstay.nodes.prompted import Prompted
+from chainstay.nodes.base.claude_step import ClaudeStep
+from chainstay.protocol.conversation import Place
+from chainstay.protocol.messages import Job
 
 
-async def prepare(step: Prompted, context: CallContext) -> Call:
+async def prepare(step: ClaudeStep, context: CallContext) -> Call:
     work = context.work
     prompt = await render_prompt(step, context)
     await find_account(step, context)
@@ -45,7 +45,7 @@ async def prepare(step: Prompted, context: CallContext) -> Call:
     return Call(send, request, write=False, costly=True, delegated=True)
 
 
-async def _discover(source: Source, context: CallContext) -> list[Offer]:
+async def _discover(source: McpServer, context: CallContext) -> list[Offer]:
     work, link = context.work, await source.link(context)
     session = await work.runtime.sessions.for_call(link, work.batch, write=False)
     return [
@@ -54,7 +54,7 @@ async def _discover(source: Source, context: CallContext) -> list[Offer]:
             name=name,
             description=str(tool.get("description") or tool.get("title") or ""),
             input_schema=schema if isinstance(schema := tool.get("inputSchema"), dict) else {},
-            write=not gate.is_read_only(link.spec, tool),
+            write=not policy.is_read_only(link.spec, tool),
         )
         for name, tool in (await session.tools(refresh=not work.table)).items()
         if source.allows(link, name)
@@ -71,11 +71,11 @@ async def _own(tool: Tool, context: CallContext) -> Offer:
     return Offer(source=None, name=tool.id, description=description, input_schema=schema, write=write)
 
 
-def _missing(source: Source, offers: list[Offer]) -> str:
+def _missing(source: McpServer, offers: list[Offer]) -> str:
     """A misspelt allow-list would otherwise only show as a poor answer."""
     names = [offer.name for offer in offers if offer.source == source.name]
     wanted = source.tools or ([] if isinstance(source.written, str) else source.written.tools)
-    absent = [pattern for pattern in wanted if not any(gate.matches(name, [pattern]) for name in names)]
+    absent = [pattern for pattern in wanted if not any(policy.matches(name, [pattern]) for name in names)]
     if absent:
         return f"{source.name} offers no tool {' or '.join(map(repr, absent))}."
     return "" if names else f"{source.name} offers no tools."

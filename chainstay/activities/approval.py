@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chainstay.activities.call import Ask, Call, CallContext
+from chainstay.engine.call import Ask, Call, CallContext
 from chainstay.nodes.approval import Approval
 
 

@@ -4,19 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from chainstay.activities import http, mcp_call, script, sub_flow
-from chainstay.activities.call import Ask, Call, CallContext, Link
-from chainstay.activities.conversation import Conversation, Offer
-from chainstay.activities.launches import checked_input
-from chainstay.activities.sources import Source, find_sources
 from chainstay.clients.claude.tools import original_arguments
+from chainstay.engine.call import Ask, Call, CallContext, ResolvedConnection
+from chainstay.engine.claude.conversation import Conversation, Offer
+from chainstay.engine.claude.mcp_servers import McpServer, find_sources
+from chainstay.engine.launches import checked_input
+from chainstay.errors import ChainstayError
 from chainstay.flow.connection import Connection
-from chainstay.flow.conversation import PLACE, Place
-from chainstay.flow.errors import ChainstayError
 from chainstay.flow.model import Flow
 from chainstay.flow.step import Step
 from chainstay.nodes.agent import FlowTool, HttpTool, ScriptTool
+from chainstay.nodes.base.claude_step import ToolCall
 from chainstay.nodes.mcp_call import McpCall
-from chainstay.nodes.prompted import ToolCall
+from chainstay.protocol.conversation import PLACE, Place
 
 # What Claude wrote arrives through the scope, so it is never evaluated.
 _MCP_CALL = McpCall(id="call", connection="", tool="{{ tool }}", arguments="{{ arguments }}")
@@ -25,13 +25,13 @@ _MCP_CALL = McpCall(id="call", connection="", tool="{{ tool }}", arguments="{{ a
 class _ToolContext(CallContext):
     """What `mcp_call` sees. It has no `row`, or a null that Claude wrote would pass for an empty cell."""
 
-    def __init__(self, outer: CallContext, source: Source, tool: str, arguments: Any) -> None:
+    def __init__(self, outer: CallContext, source: McpServer, tool: str, arguments: Any) -> None:
         scope = {name: value for name, value in outer.scope.items() if name != "row"}
         super().__init__(outer.work, outer.entry, scope | {"tool": tool, "arguments": arguments})
         self._outer = outer
         self._source = source
 
-    async def link(self, written: str | Connection, tool: str | None = None) -> Link:
+    async def link(self, written: str | Connection, tool: str | None = None) -> ResolvedConnection:
         return await self._source.link(self._outer, tool)
 
 

@@ -2,18 +2,26 @@
 
 from typing import Any
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.conversation import Conversation, Exchange, Opening, Recent, later_messages, output_of, spoken
-from chainstay.activities.prompts import ask, find_account, stream_name
 from chainstay.clients.claude.output_schema import read_answer, with_schema
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tools import tool_result
-from chainstay.clients.values import INLINE_BYTES
-from chainstay.flow.conversation import PLACE, Heard, Next, Place
-from chainstay.flow.data import as_text, dumps
-from chainstay.flow.errors import ChainstayError, suggest
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.claude.conversation import (
+    Conversation,
+    Exchange,
+    Opening,
+    Recent,
+    later_messages,
+    output_of,
+    spoken,
+)
+from chainstay.engine.claude.prompts import ask, find_account, stream_name
+from chainstay.errors import ChainstayError, suggest
+from chainstay.json_values import as_text, dumps
 from chainstay.nodes.agent import Agent
-from chainstay.nodes.prompted import Turn
+from chainstay.nodes.base.claude_step import Turn
+from chainstay.protocol.conversation import PLACE, Heard, Next, Place
+from chainstay.storage.values import INLINE_BYTES
 
 _SKIPPED = "This call may or may not have taken effect. A person chose to go on without its result. Do not repeat it."
 _PARTLY = "It may have changed something before it failed, so do not repeat it."

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from chainstay.activities import gate
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.reading import read_call
 from chainstay.clients.mcp.session import Session
-from chainstay.flow.data import as_text, is_list
+from chainstay.connections import policy
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.read_call import read_call
+from chainstay.json_values import as_text, is_list
 from chainstay.nodes.discover_tools import DiscoverTools
 
 
@@ -17,7 +17,7 @@ async def prepare(step: DiscoverTools, context: CallContext) -> Call:
 
     async def read(session: Session) -> dict[str, Any]:
         tools = await session.tools(refresh=True)
-        names = [name for name in tools if gate.is_allowed(link.spec, name) and gate.matches(name, patterns)]
+        names = [name for name in tools if policy.is_allowed(link.spec, name) and policy.matches(name, patterns)]
         return {"tools": [tools[name] for name in names]}
 
     return read_call(context, link, "tools/list", {"filter": patterns}, read)

@@ -1,7 +1,7 @@
 """Fails on purpose."""
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.flow.errors import ChainstayError
+from chainstay.engine.call import Call, CallContext
+from chainstay.errors import ChainstayError
 from chainstay.nodes.fail import Fail
 
 

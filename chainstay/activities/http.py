@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.links import render_address, render_headers
 from chainstay.clients.http import Http as HttpClient
-from chainstay.flow.data import dumps, loads
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.templates import Scope, render, render_text
+from chainstay.connections.resolve import render_address, render_headers
+from chainstay.engine.call import Call, CallContext
+from chainstay.errors import ChainstayError
+from chainstay.json_values import dumps, loads
 from chainstay.nodes.http import Http
+from chainstay.templates.render import Scope, render, render_text
 
 _READS = ("GET", "HEAD", "OPTIONS")
 _IDEMPOTENT = ("PUT", "DELETE")

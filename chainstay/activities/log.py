@@ -2,8 +2,8 @@
 
 import logging
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.flow.data import shorten
+from chainstay.engine.call import Call, CallContext
+from chainstay.json_values import shorten
 from chainstay.nodes.log import Log
 
 logger = logging.getLogger("chainstay.flow")

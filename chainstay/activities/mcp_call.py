@@ -4,14 +4,14 @@ import math
 import time
 from typing import TYPE_CHECKING, Any
 
-from chainstay.activities import gate
-from chainstay.activities.call import Call, CallContext, Link
-from chainstay.flow.data import as_text, dumps, is_list, kind_of, loads
-from chainstay.flow.errors import ChainstayError, suggest
-from chainstay.flow.exact_json import parsed_or_text
-from chainstay.flow.schemas import Schema
-from chainstay.flow.templates import Scope, render, uses_data
+from chainstay.connections import policy
+from chainstay.engine.call import Call, CallContext, ResolvedConnection
+from chainstay.errors import ChainstayError, suggest
+from chainstay.exact_json import parsed_or_text
+from chainstay.json_schema.schema import Schema
+from chainstay.json_values import as_text, dumps, is_list, kind_of, loads
 from chainstay.nodes.mcp_call import McpCall
+from chainstay.templates.render import Scope, render, uses_data
 
 if TYPE_CHECKING:
     from chainstay.clients.mcp.session import Session
@@ -23,9 +23,9 @@ class Schemas:
     """Tools' compiled schemas, which are kept as long as their listing is."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[gate.Tool, Schema]] = {}
+        self._known: dict[int, tuple[policy.Tool, Schema]] = {}
 
-    def of(self, tool: gate.Tool) -> Schema:
+    def of(self, tool: policy.Tool) -> Schema:
         if id(tool) not in self._known:
             if len(self._known) > 5000:
                 self._known.clear()
@@ -56,7 +56,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
             raise
         work.relisted = time.monotonic()
         tool, arguments, left_out = _fit(step, context, link, await session.tools(refresh=True), name, rendered)
-    write = not gate.is_read_only(link.spec, tool)
+    write = not policy.is_read_only(link.spec, tool)
 
     async def connect() -> None:
         nonlocal session
@@ -66,10 +66,10 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
         lambda: _send(session, context, name, arguments),
         {"connection": link.name, "tool": name, "arguments": arguments},
         write=write,
-        repeatable=write and gate.is_idempotent(link.spec, tool),
+        repeatable=write and policy.is_idempotent(link.spec, tool),
         timeout=link.spec.timeout,
         link=link,
-        review=lambda: gate.review(link, tool, arguments, context.scope, write=write),
+        review=lambda: policy.review(link, tool, arguments, context.scope, write=write),
         connect=connect,
         left_out=left_out,
     )
@@ -84,16 +84,21 @@ def _render_arguments(written: dict[str, Any] | str, scope: Scope) -> dict[str, 
 
 
 def _fit(
-    step: McpCall, context: CallContext, link: Link, tools: dict[str, gate.Tool], name: str, rendered: dict[str, Any]
-) -> tuple[gate.Tool, dict[str, Any], list[str]]:
+    step: McpCall,
+    context: CallContext,
+    link: ResolvedConnection,
+    tools: dict[str, policy.Tool],
+    name: str,
+    rendered: dict[str, Any],
+) -> tuple[policy.Tool, dict[str, Any], list[str]]:
     """The tool, its converted arguments, and the optional ones that were left out."""
     tool = tools.get(name)
     if tool is None:
-        known = suggest(name, (each for each in tools if gate.is_allowed(link.spec, each)), "tools")
+        known = suggest(name, (each for each in tools if policy.is_allowed(link.spec, each)), "tools")
         raise ChainstayError("unknown_tool", f"The connection {link.name!r} has no tool {name!r}. {known}")
     by_agent = context.work.batch.part is not None
     if not by_agent:
-        gate.check_governed(tool)
+        policy.check_governed(tool)
     schema = context.work.runtime.client(Schemas).of(tool)
     left_out = [
         key

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from chainstay.activities import agent, connector
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.conversation import Conversation, Exchange, Opening, later_messages, output_of, usage_of
-from chainstay.activities.prompts import Prompt, ask, find_account, render_prompt, stream_name
-from chainstay.activities.sources import find_sources
+from chainstay.activities import agent
 from chainstay.clients.claude.client import Account, Reply
 from chainstay.clients.claude.messages import whole_secrets
 from chainstay.clients.claude.tools import connector_fields
-from chainstay.flow.data import digest, dumps
-from chainstay.flow.errors import ChainstayError, NotRunError, TransientError
-from chainstay.flow.record import Usage, add_counts, total_tokens
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.claude import connector
+from chainstay.engine.claude.conversation import Conversation, Exchange, Opening, later_messages, output_of, usage_of
+from chainstay.engine.claude.mcp_servers import find_sources
+from chainstay.engine.claude.prompts import Prompt, ask, find_account, render_prompt, stream_name
+from chainstay.errors import ChainstayError, NotRunError, TransientError
+from chainstay.json_values import digest, dumps
 from chainstay.nodes.mcp_message import McpMessage
+from chainstay.protocol.record import Usage, add_counts, total_tokens
 
 
 async def prepare(step: McpMessage, context: CallContext) -> Call:

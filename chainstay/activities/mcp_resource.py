@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.reading import read_call
 from chainstay.clients.mcp.session import Session
-from chainstay.flow.exact_json import parsed_or_text
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.read_call import read_call
+from chainstay.exact_json import parsed_or_text
 from chainstay.nodes.mcp_resource import McpResource
 
 

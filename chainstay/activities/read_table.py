@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.table_paths import table_path
 from chainstay.clients.tables import read_rows
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.table_paths import table_path
 from chainstay.nodes.read_table import ReadTable
 
 

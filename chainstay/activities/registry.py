@@ -7,26 +7,27 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from chainstay.activities import launches, outputs, rounds, upkeep
-from chainstay.activities.batch import run_batch
-from chainstay.activities.runtime import Runtime
-from chainstay.clients.blobs import STORE_ERRORS
-from chainstay.flow import messages
-from chainstay.flow.conversation import CLAUDE_TOOL, CLAUDE_TURN
-from chainstay.flow.errors import ChainstayError
+from chainstay.activities import finish_run, load_output, rounds
+from chainstay.engine import launches
+from chainstay.engine.batch import run_batch
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError
+from chainstay.protocol import messages
+from chainstay.protocol.conversation import CLAUDE_TOOL, CLAUDE_TURN
+from chainstay.storage.blobs import STORE_ERRORS
 
 Body = Callable[[Runtime, Any], Awaitable[Any]]
 
 _OWN: dict[str, Body] = {
     messages.BEGIN: launches.begin,
-    messages.EVALUATE: upkeep.evaluate,
+    messages.EVALUATE: finish_run.evaluate,
     messages.JUDGE_ROUND: rounds.judge_round,
     messages.GATHER_ROUNDS: rounds.gather_rounds,
-    messages.LOG_DECISION: upkeep.log_decision,
-    messages.NOTIFY: upkeep.prepare_notification,
-    messages.FINISH: upkeep.finish,
-    messages.RELEASE: upkeep.release,
-    messages.LOAD_OUTPUT: outputs.load_output,
+    messages.LOG_DECISION: finish_run.log_decision,
+    messages.NOTIFY: finish_run.prepare_notification,
+    messages.FINISH: finish_run.finish,
+    messages.RELEASE: finish_run.release,
+    messages.LOAD_OUTPUT: load_output.load_output,
 }
 
 

@@ -3,15 +3,15 @@
 import asyncio
 from typing import Any, cast
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.runtime import Runtime
-from chainstay.clients.values import Table
-from chainstay.flow.data import Row, follow, is_list, kind_of
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.messages import Job, Query, Round, Value
-from chainstay.flow.record import Failure
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError
 from chainstay.flow.step import CallStep, Repeat
-from chainstay.flow.templates import condition
+from chainstay.json_values import Row, follow, is_list, kind_of
+from chainstay.protocol.messages import Job, Query, Round, Value
+from chainstay.protocol.record import Failure
+from chainstay.storage.values import Table
+from chainstay.templates.render import condition
 
 
 async def prepare(step: CallStep, context: CallContext) -> Call:

@@ -3,12 +3,12 @@
 import asyncio
 from typing import Any
 
-from chainstay.activities.call import Call, CallContext
+from chainstay import limits
 from chainstay.clients.javascript import JavaScript
-from chainstay.clients.values import serialise
-from chainstay.flow import limits
-from chainstay.flow.data import dumps, loads
+from chainstay.engine.call import Call, CallContext
+from chainstay.json_values import dumps, loads
 from chainstay.nodes.script import Script
+from chainstay.storage.values import serialise
 
 
 async def prepare(step: Script, context: CallContext) -> Call:

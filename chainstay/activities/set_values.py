@@ -1,6 +1,6 @@
 """Names values."""
 
-from chainstay.activities.call import Call, CallContext, computed
+from chainstay.engine.call import Call, CallContext, computed
 from chainstay.nodes.set_values import SetValues
 
 

@@ -1,12 +1,12 @@
 """Prepares a sub-flow, which the workflow runs as a child."""
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.launches import checked_input, save_launch
-from chainstay.flow import limits
-from chainstay.flow.data import dumps, is_list, kind_of, loads
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.messages import Job, Launch
+from chainstay import limits
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.launches import checked_input, save_launch
+from chainstay.errors import ChainstayError
+from chainstay.json_values import dumps, is_list, kind_of, loads
 from chainstay.nodes.sub_flow import SubFlow
+from chainstay.protocol.messages import Job, Launch
 
 
 async def prepare(step: SubFlow, context: CallContext) -> Call:

@@ -1,10 +1,10 @@
 """Works out a wait, which the workflow keeps on a timer."""
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.flow.errors import ChainstayError
+from chainstay.engine.call import Call, CallContext
+from chainstay.errors import ChainstayError
 from chainstay.flow.fields import seconds
-from chainstay.flow.messages import Job
 from chainstay.nodes.wait import Wait
+from chainstay.protocol.messages import Job
 
 
 async def prepare(step: Wait, context: CallContext) -> Call:

@@ -4,14 +4,14 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.table_paths import table_path
 from chainstay.clients.tables import write_rows
-from chainstay.clients.values import Table
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.table_paths import table_path
+from chainstay.errors import ChainstayError
 from chainstay.flow import rows
-from chainstay.flow.data import is_list, kind_of
-from chainstay.flow.errors import ChainstayError
+from chainstay.json_values import is_list, kind_of
 from chainstay.nodes.write_table import WriteTable
+from chainstay.storage.values import Table
 
 
 async def prepare(step: WriteTable, context: CallContext) -> Call:

@@ -7,13 +7,13 @@ from typing import Any, Literal, get_type_hints
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
-from chainstay.activities.call import Call, CallContext
-from chainstay.activities.runtime import NodeType
-from chainstay.flow.data import dumps, loads
-from chainstay.flow.errors import ChainstayError
+from chainstay.engine.call import Call, CallContext
+from chainstay.engine.runtime import NodeType
+from chainstay.errors import ChainstayError
 from chainstay.flow.step import CallStep
-from chainstay.flow.templates import Scope, render
+from chainstay.json_values import dumps, loads
 from chainstay.nodes import NODES
+from chainstay.templates.render import Scope, render
 
 Function = Callable[..., Awaitable[Any]]
 _TIMEOUT = 30.0

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import click
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 if TYPE_CHECKING:
-    from chainstay.activities.runtime import NodeType, Runtime
+    from chainstay.engine.runtime import NodeType, Runtime
     from chainstay.runs.control import Runs
     from chainstay.settings import Settings
 
@@ -89,7 +89,7 @@ async def connected(
 
     `meanwhile` is called before connecting, while the embedded server starts.
     """
-    from chainstay.clients.temporal.embedded import EmbeddedServer
+    from chainstay.dev_server.embedded import EmbeddedServer
 
     with ExitStack() as stack:
         server = None if is_configured() else stack.enter_context(EmbeddedServer(settings.private_folder(""), say))
@@ -140,7 +140,7 @@ async def connected_quietly(
     """As `connected`, for a command that a person reads and that keeps no log."""
 
     def prepare(runtime: "Runtime") -> None:
-        from chainstay.cli.hosting import quieten
+        from chainstay.cli.host_run import quieten
 
         quieten()
         if meanwhile:

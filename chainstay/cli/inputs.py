@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from chainstay.flow import exact_json, limits
-from chainstay.flow.errors import ChainstayError
+from chainstay import exact_json, limits
+from chainstay.errors import ChainstayError
 
 if TYPE_CHECKING:
     from chainstay.flow.model import Flow

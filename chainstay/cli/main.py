@@ -7,35 +7,35 @@ from importlib import import_module
 import click
 
 from chainstay.cli.common import exit_status, say
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
-# Command: the module in this package that defines it, as a function of the same name.
+# Command: the module in `commands` that defines it, as a function of the same name.
 COMMANDS = {
     "demo": "demo",
-    "run": "running",
-    "start": "running",
+    "run": "run",
+    "start": "run",
     "worker": "worker",
     "check": "files",
     "graph": "files",
     "convert": "convert",
     "schema": "files",
-    "tools": "exploring",
-    "call": "exploring",
-    "login": "exploring",
-    "runs": "looking",
-    "status": "looking",
-    "watch": "looking",
-    "audit": "looking",
-    "ui": "looking",
-    "resume": "settling",
-    "retry": "settling",
-    "cancel": "settling",
-    "approve": "settling",
-    "deny": "settling",
-    "answer": "settling",
-    "resolve": "settling",
-    "pause": "pausing",
-    "unpause": "pausing",
+    "tools": "explore",
+    "call": "explore",
+    "login": "explore",
+    "runs": "inspect",
+    "status": "inspect",
+    "watch": "inspect",
+    "audit": "inspect",
+    "ui": "inspect",
+    "resume": "decide",
+    "retry": "decide",
+    "cancel": "decide",
+    "approve": "decide",
+    "deny": "decide",
+    "answer": "decide",
+    "resolve": "decide",
+    "pause": "pause",
+    "unpause": "pause",
     "schedule": "schedule",
     "serve": "serve",
     "prune": "prune",
@@ -48,7 +48,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = COMMANDS.get(cmd_name)
-        return getattr(import_module(f"chainstay.cli.{module}"), cmd_name) if module else None
+        return getattr(import_module(f"chainstay.cli.commands.{module}"), cmd_name) if module else None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

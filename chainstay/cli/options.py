@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 
 @dataclass(frozen=True)
-class Wanted:
+class OutputOptions:
     """How the user wants a run to be followed and shown."""
 
     out: Path | None = None

@@ -9,11 +9,11 @@ import click
 
 from chainstay.cli.common import printable, say
 from chainstay.cli.options import user
-from chainstay.cli.wording import DUPLICATES, answer_fields, command, describe_type, describe_wait
-from chainstay.flow import decisions
-from chainstay.flow.decisions import Action, Decision
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.record import Wait
+from chainstay.cli.output.wording import DUPLICATES, answer_fields, command, describe_type, describe_wait
+from chainstay.errors import ChainstayError
+from chainstay.protocol import decisions
+from chainstay.protocol.decisions import Action, Decision
+from chainstay.protocol.record import Wait
 
 _CHOICES: dict[str, tuple[str, dict[str, Action]]] = {
     "approval": ("Approve? [y]es, [n]o, [l]ater: ", {"yes": "approve", "no": "deny"}),

@@ -6,17 +6,17 @@ import shutil
 from pathlib import Path
 from typing import Any, Self
 
-from chainstay.activities import gate, links
-from chainstay.activities.call import Link
-from chainstay.activities.catalog import Catalog
 from chainstay.clients.mcp.pool import Pool
-from chainstay.clients.secrets import Secrets
+from chainstay.connections import policy, resolve
+from chainstay.engine.call import ResolvedConnection
+from chainstay.engine.catalog import Catalog
+from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.connection import Connection
-from chainstay.flow.errors import ChainstayError, suggest
-from chainstay.flow.sandbox import ENVIRONMENT
-from chainstay.flow.templates import literal
 from chainstay.nodes import NODES
+from chainstay.secrets.vault import Secrets
 from chainstay.settings import Settings
+from chainstay.templates.render import literal
+from chainstay.templates.sandbox import ENVIRONMENT
 
 
 class Servers:
@@ -47,7 +47,7 @@ class Servers:
             connection = self._typed({"url": literal(written), "transport": transport})
             # Named by its URL, so that the `login` command in a message works, unless that could show a key.
             plain = not set(written) & {"?", "@"} and self.secrets.redact(written) == written
-            return written if plain else links.inline_name(connection), connection
+            return written if plain else resolve.inline_name(connection), connection
         known = list(shared)
         here = Catalog(self.settings.model_copy(update={"flows": Path()}), NODES, self.secrets)
         for catalog in (self.catalog, here):
@@ -67,10 +67,10 @@ class Servers:
             )
         return Path(program).name, self._typed({"command": literal(program), "args": list(map(literal, arguments))})
 
-    def link(self, name: str, connection: Connection, given: Any = None) -> Link:
-        return links.resolve(name, connection, {ENVIRONMENT: self.secrets.variable, "input": given or {}})
+    def link(self, name: str, connection: Connection, given: Any = None) -> ResolvedConnection:
+        return resolve.resolve(name, connection, {ENVIRONMENT: self.secrets.variable, "input": given or {}})
 
-    async def tools(self, link: Link) -> dict[str, gate.Tool]:
+    async def tools(self, link: ResolvedConnection) -> dict[str, policy.Tool]:
         return await (await self._pool.session(link.endpoint)).tools()
 
     def _typed(self, fields: dict[str, Any]) -> Connection:

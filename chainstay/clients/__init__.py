@@ -1,1 +1,1 @@
-"""The outside world: MCP servers, Claude, HTTP, JavaScript, table files and blobs."""
+"""The outside world: MCP, Claude, HTTP, JavaScript and table files. Nothing here knows of runs."""

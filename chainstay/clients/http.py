@@ -7,10 +7,10 @@ from typing import Any
 
 import httpx2
 
+from chainstay import limits
 from chainstay.clients.retry_after import retry_after
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
-from chainstay.flow.exact_json import parsed_or_text
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.exact_json import parsed_or_text
 
 _REDIRECTS = 10
 _BODY_IN_MESSAGE = 300

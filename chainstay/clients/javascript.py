@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError
+from chainstay import limits
+from chainstay.errors import ChainstayError
 
 _PROCESSES = 32
 _PER_SCRIPT = 8  # so that one runaway script over many rows cannot fill the pool

@@ -1,1 +1,1 @@
-"""What a flow is: its model, templates, errors and the messages that pass through Temporal."""
+"""What a flow is: its steps, their order and its connections."""

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from graphlib import CycleError
 from typing import Any, NamedTuple
 
+from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import graph
 from chainstay.flow.connection import Connections
-from chainstay.flow.errors import ChainstayError, suggest
 from chainstay.flow.model import Flow
-from chainstay.flow.templates import template, texts, uses_data
+from chainstay.templates.render import template, texts, uses_data
 
 Keys = tuple[Any, ...]
 _EVERYWHERE = ("input", "rows", "steps", "run")

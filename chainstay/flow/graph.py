@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from graphlib import TopologicalSorter
 from typing import Any
 
-from chainstay.flow.messages import Planned
 from chainstay.flow.model import Flow
 from chainstay.flow.step import CallStep, Step
-from chainstay.flow.templates import template, texts, uses_data
+from chainstay.protocol.messages import Planned
+from chainstay.templates.render import template, texts, uses_data
 
 
 def needs(flow: Flow) -> dict[str, list[str]]:

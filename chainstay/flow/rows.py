@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from chainstay.flow.data import as_text, is_list
 from chainstay.flow.step import CallStep
+from chainstay.json_values import as_text, is_list
 
 MARKERS = ("_success", "_error", "_error_code", "_error_step")
 Cells = dict[str, Any]

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from chainstay.flow import limits
+from chainstay import limits
+from chainstay.errors import Code
 from chainstay.flow.connection import Connection
-from chainstay.flow.errors import Code
 from chainstay.flow.fields import Condition, Duration, Names, Spec, Text
 
 

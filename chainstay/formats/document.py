@@ -11,9 +11,9 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from chainstay.flow import limits
+from chainstay import limits
+from chainstay.errors import ChainstayError
 from chainstay.flow.checks import Keys, Problem
-from chainstay.flow.errors import ChainstayError
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS |= {spelling: value for word, value in _WORDS.items() for spelling in (word.title(), word.upper())}

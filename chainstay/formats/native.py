@@ -5,10 +5,10 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from chainstay.flow import limits
+from chainstay import limits
+from chainstay.errors import suggest
 from chainstay.flow.checks import Keys, Problem, check_connections, check_flow
 from chainstay.flow.connection import Connections
-from chainstay.flow.errors import suggest
 from chainstay.flow.model import Flow
 from chainstay.flow.step import Step
 from chainstay.formats.document import Document

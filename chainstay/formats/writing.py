@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import RoundTripRepresenter
 
 from chainstay.flow.checks import Keys
-from chainstay.flow.credentials import find_credentials, replace_credential
-from chainstay.flow.sandbox import VARIABLE
+from chainstay.secrets.finding import find_credentials, replace_credential
+from chainstay.templates.sandbox import VARIABLE
 
 
 def without_credentials(flow: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Keys]]:

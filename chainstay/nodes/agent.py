@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from chainstay.flow.step import CallStep, Step
+from chainstay.nodes.base.claude_step import ClaudeStep, ToolCall, check_distinct
 from chainstay.nodes.http import Http
-from chainstay.nodes.prompted import Prompted, ToolCall, check_distinct
 from chainstay.nodes.script import Script
 from chainstay.nodes.sub_flow import SubFlow
 
@@ -58,7 +58,7 @@ def _completed(written: Any) -> Any:
 Tool = Annotated[HttpTool | ScriptTool | FlowTool, Field(discriminator="type"), BeforeValidator(_completed)]
 
 
-class Agent(Prompted):
+class Agent(ClaudeStep):
     """Lets Claude use tools until it has an answer. Each turn and each tool call survives a restart.
 
     Output: `text`, `data`, `events`, `raw`, `tool_calls`, `usage`, `model` and `stop_reason`.

@@ -1,10 +1,10 @@
 from typing import Literal
 
 from chainstay.flow.fields import Duration
-from chainstay.nodes.said import Said
+from chainstay.nodes.base.message_step import MessageStep
 
 
-class Approval(Said):
+class Approval(MessageStep):
     """Waits for a person; a denial fails the step with `denied`. Output: `approved`, `by` and `reason`."""
 
     activity = "approval"

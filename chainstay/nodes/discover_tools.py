@@ -1,9 +1,9 @@
 from typing import Any, Literal
 
-from chainstay.nodes.connected import Connected
+from chainstay.nodes.base.mcp_step import McpStep
 
 
-class DiscoverTools(Connected):
+class DiscoverTools(McpStep):
     """Lists the tools that a connection allows. Output: `tools`."""
 
     activity = "discover_tools"

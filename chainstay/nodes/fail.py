@@ -1,9 +1,9 @@
 from typing import Literal
 
-from chainstay.nodes.said import Said
+from chainstay.nodes.base.message_step import MessageStep
 
 
-class Fail(Said):
+class Fail(MessageStep):
     """Fails with the code `failed`."""
 
     activity = "fail"

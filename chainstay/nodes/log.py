@@ -1,9 +1,9 @@
 from typing import Literal
 
-from chainstay.nodes.said import Said
+from chainstay.nodes.base.message_step import MessageStep
 
 
-class Log(Said):
+class Log(MessageStep):
     """Shows a message to whoever watches the run, and in the worker's log. Output: `message`."""
 
     activity = "log"

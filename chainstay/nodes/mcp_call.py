@@ -1,9 +1,9 @@
 from typing import Any, Literal
 
-from chainstay.nodes.connected import Connected
+from chainstay.nodes.base.mcp_step import McpStep
 
 
-class McpCall(Connected):
+class McpCall(McpStep):
     """Calls one tool. Output: `result` (the structured content, or else the text, parsed if JSON) and `content`."""
 
     activity = "mcp_call"

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from chainstay.flow.fields import Names, Spec, Text
-from chainstay.flow.templates import uses_data
-from chainstay.nodes.prompted import Prompted, check_distinct
+from chainstay.nodes.base.claude_step import ClaudeStep, check_distinct
+from chainstay.templates.render import uses_data
 
 NO_SERVERS = "no MCP server is given. Add `servers` or `connections`; to prompt Claude with no tools, use `agent`"
 
@@ -45,7 +45,7 @@ def parse_servers(text: str) -> Any:
         ) from None
 
 
-class McpMessage(Prompted):
+class McpMessage(ClaudeStep):
     """Sends Claude one prompt, with MCP servers to use, for 120 s a request unless `timeout` says otherwise.
 
     Output: `text`, `events`, `raw`, `tool_calls`, `usage`, `model` and `stop_reason`.

@@ -1,9 +1,9 @@
 from typing import Any, Literal
 
-from chainstay.nodes.connected import Connected
+from chainstay.nodes.base.mcp_step import McpStep
 
 
-class McpPrompt(Connected):
+class McpPrompt(McpStep):
     """Gets one of a server's prompts. Output: `result` (its `messages` and `description`) and their `text`."""
 
     activity = "mcp_prompt"

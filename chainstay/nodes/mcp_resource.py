@@ -1,9 +1,9 @@
 from typing import Literal
 
-from chainstay.nodes.connected import Connected
+from chainstay.nodes.base.mcp_step import McpStep
 
 
-class McpResource(Connected):
+class McpResource(McpStep):
     """Reads a resource. Output: `result` (one text, parsed if JSON; otherwise the contents) and `contents`."""
 
     activity = "mcp_resource"

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 from temporalio.client import Interceptor
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
+from chainstay.operations.flow_log import FlowLog
 from chainstay.operations.monitor import Monitor
-from chainstay.operations.served import Served
 from chainstay.operations.store import check_store
 from chainstay.runs.control import Runs
 from chainstay.worker import build_worker
@@ -36,7 +36,7 @@ async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: 
     runtime, task_queue = runs.runtime, runs.runtime.settings.task_queue
     await check_store(runs.client, runtime, task_queue, new_store=new_store)
     log.info("Flows are read from %s, and blobs kept in %s.", runtime.settings.flows.absolute(), runtime.blobs.location)
-    served = Served(runtime.catalog)
+    served = FlowLog(runtime.catalog)
     await asyncio.to_thread(served.report)
     if stop.is_set():
         return

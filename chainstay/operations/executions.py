@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from temporalio.client import Client, WorkflowExecution
 
-from chainstay.flow.messages import Run
+from chainstay.protocol.messages import Run
 from chainstay.runs.handle import read_record
 
 

@@ -13,11 +13,11 @@ from typing import Any, Self
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
-from chainstay.activities.metrics import CALL_SECONDS, count_with
-from chainstay.clients.blobs import STORE_ERRORS
-from chainstay.flow.errors import ChainstayError
+from chainstay.engine.metrics import CALL_SECONDS, count_with
+from chainstay.errors import ChainstayError
 from chainstay.operations.executions import count_waiting
 from chainstay.runs.control import Runs
+from chainstay.storage.blobs import STORE_ERRORS
 
 log = logging.getLogger(__name__)
 Answer = tuple[int, str]

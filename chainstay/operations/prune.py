@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from temporalio.client import Client, WorkflowExecution
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.activities.journal import generation_of
-from chainstay.activities.launches import launch_key, state_key
-from chainstay.activities.stamps import STAMP, stamp_name
-from chainstay.clients.blobs import Blobs, run_folder
+from chainstay.engine.launches import launch_key, state_key
 from chainstay.operations.executions import run_of
+from chainstay.storage.blobs import Blobs, run_folder
+from chainstay.storage.journal import generation_of
+from chainstay.storage.namespace_marker import STAMP, stamp_name
 
 GRACE_SECONDS = 3600.0
 """A launch is stored before its workflow starts, and the list of workflows lags. Neither takes this long."""

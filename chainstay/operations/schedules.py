@@ -20,8 +20,8 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.flow.errors import ChainstayError, suggest
-from chainstay.flow.record import Message, Wait
+from chainstay.errors import ChainstayError, suggest
+from chainstay.protocol.record import Message, Wait
 from chainstay.runs.control import TASK_TIMEOUT, Runs
 
 _MEMO = "chainstay.schedule"

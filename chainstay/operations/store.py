@@ -12,13 +12,13 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.activities.launches import launch_key
-from chainstay.activities.runtime import Runtime
-from chainstay.clients.blobs import Blobs, MissingBlobError
-from chainstay.clients.cipher import LockedError
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.record import Message
+from chainstay.engine.launches import launch_key
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError
 from chainstay.operations.executions import open_on, run_of
+from chainstay.protocol.record import Message
+from chainstay.storage.blobs import Blobs, MissingBlobError
+from chainstay.storage.cipher import LockedError
 
 MARKER = "chainstay.store"
 _MOVING = "To leave the old {} behind on purpose, stop those workers and start one with --new-store."

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.util.types import Attributes
 from temporalio.contrib.opentelemetry import OpenTelemetryInterceptor, create_tracer_provider
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
-from chainstay.activities.journal import PAGE, Entry, latest
-from chainstay.clients.blobs import Blobs
-from chainstay.flow.data import loads
-from chainstay.flow.messages import Notice, Run
+from chainstay.json_values import loads
+from chainstay.protocol.messages import Notice, Run
+from chainstay.storage.blobs import Blobs
+from chainstay.storage.journal import PAGE, Entry, latest
 
 _OUTCOMES = {
     "ok": "succeeded",

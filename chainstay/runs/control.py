@@ -16,15 +16,15 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.activities.launches import launch_key, prepare_launch, save_launch
-from chainstay.activities.runtime import Runtime
-from chainstay.activities.stamps import stamp
-from chainstay.clients.cipher import LockedError
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.messages import Header, Launch, Options
+from chainstay.engine.launches import launch_key, prepare_launch, save_launch
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError
 from chainstay.flow.model import Flow
-from chainstay.flow.record import RUN_MEMO, Record
+from chainstay.protocol.messages import Header, Launch, Options
+from chainstay.protocol.record import RUN_MEMO, Record
 from chainstay.runs.handle import RunHandle, as_temporal_sees, read_record
+from chainstay.storage.cipher import LockedError
+from chainstay.storage.namespace_marker import stamp
 from chainstay.worker import ChainstayPlugin
 
 TASK_TIMEOUT = timedelta(seconds=7)

@@ -13,18 +13,18 @@ from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverse
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.activities import pages
-from chainstay.activities.feed import FeedReader, Line
-from chainstay.activities.journal import generation_folder
-from chainstay.activities.runtime import Runtime
-from chainstay.clients.values import Table
-from chainstay.flow import decisions
-from chainstay.flow.data import dumps
-from chainstay.flow.decisions import Decision
-from chainstay.flow.errors import ChainstayError, suggest
-from chainstay.flow.messages import Header, Run, Value
-from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, Status, StepRecord, Wait
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.step import CallStep
+from chainstay.json_values import dumps
+from chainstay.protocol import decisions
+from chainstay.protocol.decisions import Decision
+from chainstay.protocol.messages import Header, Run, Value
+from chainstay.protocol.record import RUN_MEMO, STEP_MEMO, Failure, Record, Status, StepRecord, Wait
+from chainstay.storage import result_pages
+from chainstay.storage.journal import generation_folder
+from chainstay.storage.live_output import Line, LiveOutputReader
+from chainstay.storage.values import Table
 
 _POLL_SECONDS = 0.1
 _HANDLE = re.compile(rb'"\$(table|value)"')
@@ -125,7 +125,7 @@ class RunHandle:
     async def follow(self) -> AsyncGenerator[tuple[View, list[Line]], None]:
         """The run as it goes, with what it has said since the last time, from its start until it ends."""
         ended = asyncio.create_task(self._ended())
-        reader: FeedReader | None = None
+        reader: LiveOutputReader | None = None
         try:
             while True:
                 try:
@@ -136,7 +136,7 @@ class RunHandle:
                     await asyncio.sleep(_POLL_SECONDS)  # Temporal is restarting.
                     continue
                 if view.run and not reader:
-                    reader = FeedReader(self._runtime.blobs, view.run.root)
+                    reader = LiveOutputReader(self._runtime.blobs, view.run.root)
                 lines = await reader.read(last=view.record.status != "running") if reader else []
                 yield view, lines
                 if view.ended:
@@ -186,8 +186,10 @@ class RunHandle:
                 reversed(range(run.generation + 1)) if isinstance(spec, CallStep) and spec.for_each else ()
             ):
                 folder = generation_folder(run, name, generation)
-                if (source := await pages.read_source(self._runtime.blobs, folder)) is not None:
-                    return await pages.rows_so_far(self._runtime.values(run), cast(CallStep, spec), folder, source)
+                if (source := await result_pages.read_source(self._runtime.blobs, folder)) is not None:
+                    return await result_pages.rows_so_far(
+                        self._runtime.values(run), cast(CallStep, spec), folder, source
+                    )
         return None
 
     async def decide(self, decision: Decision) -> Wait:

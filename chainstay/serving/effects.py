@@ -2,17 +2,17 @@
 
 import asyncio
 
-from chainstay.activities import gate, links
-from chainstay.activities.runtime import Runtime
+from chainstay.connections import policy, resolve
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError
 from chainstay.flow.connection import Connection
-from chainstay.flow.errors import ChainstayError
 from chainstay.flow.model import Flow
-from chainstay.flow.sandbox import ENVIRONMENT
 from chainstay.flow.step import Step
-from chainstay.flow.templates import Scope, render_text, texts, uses_data
 from chainstay.nodes.agent import Agent
 from chainstay.nodes.http import Http
 from chainstay.nodes.mcp_call import McpCall
+from chainstay.templates.render import Scope, render_text, texts, uses_data
+from chainstay.templates.sandbox import ENVIRONMENT
 
 _HARMLESS = {"set", "script", "read_table", "wait", "approval", "log", "fail", "flow"}
 _MCP_READS = {"discover_tools", "mcp_resource", "mcp_prompt"}
@@ -47,7 +47,7 @@ def _tool_uses(runtime: Runtime, flow: Flow, scope: Scope) -> list[tuple[Step, s
             elif step.type not in _HARMLESS | _MCP_READS | _TOOL_USERS or getattr(step, "servers", None):
                 return None
             for written in step.connections_used():
-                name = _fixed(written, scope) if isinstance(written, str) else links.inline_name(written)
+                name = _fixed(written, scope) if isinstance(written, str) else resolve.inline_name(written)
                 connection = declared.get(name) if isinstance(written, str) else written
                 if connection is None or any(uses_data(text) for _, text in texts(connection.address())):
                     return None
@@ -61,9 +61,9 @@ def _tool_uses(runtime: Runtime, flow: Flow, scope: Scope) -> list[tuple[Step, s
 
 async def _only_reads(runtime: Runtime, step: Step, name: str, connection: Connection, scope: Scope) -> bool:
     called = [_fixed(step.tool, scope)] if isinstance(step, McpCall) else None
-    tools = await (await runtime.sessions.shared(links.resolve(name, connection, scope))).tools()
-    reachable = called or [tool for tool in tools if gate.is_allowed(connection, tool)]
-    return all(tool in tools and gate.is_read_only(connection, tools[tool]) for tool in reachable)
+    tools = await (await runtime.sessions.shared(resolve.resolve(name, connection, scope))).tools()
+    reachable = called or [tool for tool in tools if policy.is_allowed(connection, tool)]
+    return all(tool in tools and policy.is_read_only(connection, tools[tool]) for tool in reachable)
 
 
 def _fixed(written: str, scope: Scope) -> str:

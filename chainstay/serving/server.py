@@ -16,8 +16,8 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from mcp.shared.exceptions import MCPError
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from chainstay.flow.data import dumps
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
+from chainstay.json_values import dumps
 from chainstay.serving.tools import CANCEL, FlowTools
 
 Context = ServerRequestContext[Any, Any]

@@ -5,10 +5,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import graph
-from chainstay.flow.data import digest, dumps
-from chainstay.flow.errors import ChainstayError, suggest
 from chainstay.flow.model import Flow
+from chainstay.json_values import digest, dumps
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import RunHandle
 from chainstay.serving.effects import is_read_only

@@ -18,7 +18,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 
 def claim_stdout() -> TextIO:

@@ -5,13 +5,13 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ChildWorkflowError, WorkflowAlreadyStartedError
 
-from chainstay.flow.messages import ChildWaits, Outcome
-from chainstay.flow.record import Failure
-from chainstay.workflows.execution import Execution, StoppedError
+from chainstay.protocol.messages import ChildWaits, Outcome
+from chainstay.protocol.record import Failure
+from chainstay.workflows.run_state import RunState, StoppedError
 
 
 async def run_child(
-    run: Execution, flow: str, child: str, launch: dict[str, Any], title: str, *, stoppable: bool = True
+    run: RunState, flow: str, child: str, launch: dict[str, Any], title: str, *, stoppable: bool = True
 ) -> Outcome:
     if stoppable:
         await run.checkpoint()

@@ -10,15 +10,15 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy, SearchAttributeKey
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
-from chainstay.flow import messages
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.messages import ChildWaits, Ending, Header, Outcome, Result, Start, State, Value
-from chainstay.flow.record import RUN_MEMO, STEP_MEMO, Failure, Record, StepRecord
-from chainstay.workflows.execution import ACTIVITY_ERRORS, Execution, failure_of, start_local
+from chainstay.errors import ChainstayError
+from chainstay.protocol import messages
+from chainstay.protocol.messages import ChildWaits, Ending, Header, Outcome, Result, Start, State, Value
+from chainstay.protocol.record import RUN_MEMO, STEP_MEMO, Failure, Record, StepRecord
+from chainstay.workflows.decisions import Decisions
+from chainstay.workflows.graph_walk import GraphWalk
 from chainstay.workflows.jobs import RUNNERS
-from chainstay.workflows.people import People
-from chainstay.workflows.units import HOME_PATIENCE, Units, home_queue
-from chainstay.workflows.walk import Walk
+from chainstay.workflows.run_state import ACTIVITY_ERRORS, RunState, failure_of, start_local
+from chainstay.workflows.step_driver import HOME_PATIENCE, StepDriver, home_queue
 
 _SCHEDULED = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 _CANCELLED = Failure(code="cancelled", message="The run was cancelled.")
@@ -33,8 +33,8 @@ class Interpreter:
             id=info.workflow_id, flow=info.workflow_type, started_at=info.workflow_start_time.isoformat()
         )
         self._output: Value | None = None
-        self._run: Execution | None = None
-        self._people: People | None = None
+        self._run: RunState | None = None
+        self._people: Decisions | None = None
         self._published: Header | None = None
         self._published_at = workflow.time()
         self._told_parent: tuple[list[str], bool] = ([], False)
@@ -42,13 +42,13 @@ class Interpreter:
     @workflow.run
     async def run(self, arguments: Sequence[RawValue]) -> Any:
         try:
-            run = self._run = Execution(await self._first_state(arguments))
+            run = self._run = RunState(await self._first_state(arguments))
         except (*ACTIVITY_ERRORS, asyncio.CancelledError) as error:
             cancelled = isinstance(error, asyncio.CancelledError) or workflow.cancellation_reason() is not None
             return self._end(Result(error=_CANCELLED if cancelled else failure_of(error)))
         self._record.started_at = run.state.run.started_at
-        people = self._people = People(run)
-        walk = Walk(Units(run, people, RUNNERS))
+        people = self._people = Decisions(run)
+        walk = GraphWalk(StepDriver(run, people, RUNNERS))
         while run.running_steps:
             try:
                 await self._watch(run)
@@ -126,7 +126,7 @@ class Interpreter:
             ) from None
         return await start_local(messages.BEGIN, start, State)  # type: ignore[no-any-return]
 
-    async def _watch(self, run: Execution) -> None:
+    async def _watch(self, run: RunState) -> None:
         """Waits for the next thing that the run as a whole must do."""
 
         def renewable() -> bool:
@@ -153,7 +153,7 @@ class Interpreter:
             workflow.upsert_memo(self._memo())
             await self._tell_parent(run)
 
-    async def _tell_parent(self, run: Execution) -> None:
+    async def _tell_parent(self, run: RunState) -> None:
         parent, record = workflow.info().parent, self._summary()
         news = ([wait.id for wait in record.waiting], record.status == "waiting")
         if parent and run.state.run.options.depth and news != self._told_parent:
@@ -163,7 +163,7 @@ class Interpreter:
                     messages.CHILD_WAITS, ChildWaits(run=record.id, waits=record.waiting, idle=news[1])
                 )
 
-    async def _finish(self, run: Execution, people: People) -> Result:
+    async def _finish(self, run: RunState, people: Decisions) -> Result:
         state = run.state
         await people.announced()
         if not state.run.options.depth and (queue := home_queue(state.home)):

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from chainstay.flow import messages
-from chainstay.flow.messages import Job, Outcome, Query, Round, Value
-from chainstay.flow.record import Failure
-from chainstay.workflows.agent import run_agent
+from chainstay.protocol import messages
+from chainstay.protocol.messages import Job, Outcome, Query, Round, Value
+from chainstay.protocol.record import Failure
+from chainstay.workflows.agent_loop import run_agent
 from chainstay.workflows.children import run_child
-from chainstay.workflows.units import JobRunner, Unit, Units
+from chainstay.workflows.step_driver import JobRunner, StepDriver, Unit
 
 
-async def run_wait(units: Units, unit: Unit, job: Job) -> Outcome:
+async def run_wait(units: StepDriver, unit: Unit, job: Job) -> Outcome:
     await units.run.sleep(unit.key, job.data["seconds"])
     return Outcome(value=Value(data={"seconds": job.data["seconds"]}))
 
 
-async def run_flow(units: Units, unit: Unit, job: Job) -> Outcome:
+async def run_flow(units: StepDriver, unit: Unit, job: Job) -> Outcome:
     run = units.run
     outcome = await run_child(run, job.data["flow"], job.data["id"], job.data["launch"], unit.title or unit.step.title)
     run.state.home = run.state.home or outcome.home
@@ -23,7 +23,7 @@ async def run_flow(units: Units, unit: Unit, job: Job) -> Outcome:
     return outcome
 
 
-async def run_rounds(units: Units, unit: Unit, job: Job) -> Outcome:
+async def run_rounds(units: StepDriver, unit: Unit, job: Job) -> Outcome:
     run, place = units.run, job.data
     while True:
         number = place.setdefault("round", 0)

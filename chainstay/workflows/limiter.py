@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from chainstay.flow.slots import LIMITER, RUN_SECONDS, Grant, Request, Schedule
+from chainstay.protocol.limiter import LIMITER, RUN_SECONDS, Grant, Request, Schedule
 
 _HORIZON = 2.0
 """No slot is promised further ahead, so a killed worker or an edited limit wastes little."""

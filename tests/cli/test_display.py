@@ -1,8 +1,8 @@
 import json
 
-from chainstay.cli.display import Display
-from chainstay.cli.wording import describe_end
-from chainstay.flow.record import Record, StepRecord
+from chainstay.cli.output.display import Display
+from chainstay.cli.output.wording import describe_end
+from chainstay.protocol.record import Record, StepRecord
 from tests.support.flows import call, called, each, flow
 from tests.support.shell import Terminal
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chainstay.cli.inputs import read_input, read_json, with_pairs
-from chainstay.flow.data import dumps
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
+from chainstay.json_values import dumps
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

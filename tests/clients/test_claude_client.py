@@ -8,7 +8,7 @@ import pytest
 from chainstay.clients.claude.client import Account, Claude
 from chainstay.clients.claude.models import DEFAULT_MODEL
 from chainstay.clients.claude.tools import ConnectorServer, connector_fields, tool_result
-from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
 from tests.support.claude_script import (
     CUT,
     EARLY_END,

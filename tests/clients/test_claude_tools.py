@@ -14,7 +14,7 @@ from chainstay.clients.claude.tools import (
     original_arguments,
     tool_result,
 )
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 from tests.support.claude_rules import check_input_schema
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from chainstay import limits
 from chainstay.clients.http import Http
 from chainstay.clients.retry_after import retry_after
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
 
 
 def reply(status=200, body=b"", **headers):

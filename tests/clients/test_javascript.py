@@ -4,9 +4,9 @@ import sys
 import psutil
 import pytest
 
+from chainstay import limits
 from chainstay.clients.javascript import JavaScript
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 
 @pytest.fixture

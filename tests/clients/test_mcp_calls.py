@@ -5,9 +5,9 @@ import asyncio
 
 import pytest
 
+from chainstay import limits
 from chainstay.clients.mcp import session as session_module
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError, QuestionError
+from chainstay.errors import ChainstayError, QuestionError
 from tests.support.pools import KINDS, eventually, pool, start  # noqa: F401
 
 every_kind = pytest.mark.parametrize("kind", KINDS)

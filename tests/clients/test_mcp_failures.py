@@ -17,7 +17,7 @@ from chainstay.clients.mcp import child, connection
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import retry_after
 from chainstay.clients.stall import has_stalled
-from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
 from tests.support.pools import KINDS, eventually, pool, start  # noqa: F401
 from tests.support.servers import Ledger, free_port
 

@@ -14,7 +14,7 @@ from chainstay.clients.mcp import slots
 from chainstay.clients.mcp.child import _given_to
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
-from chainstay.flow.errors import ChainstayError, NoAnswerError, NotRunError, QuestionError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, QuestionError
 from tests.support import npm
 from tests.support.pools import eventually, pool, start  # noqa: F401
 from tests.support.servers import is_running

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
-from chainstay.flow.errors import NotRunError
+from chainstay.errors import NotRunError
 
 
 async def test_a_self_signed_certificate_is_refused_and_named(tmp_path):

@@ -10,7 +10,7 @@ from mcp.client.oauth import _backoff
 
 from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
 from chainstay.clients.mcp.oauth import login
-from chainstay.flow.errors import ChainstayError, LoginNeededError, NotRunError
+from chainstay.errors import ChainstayError, LoginNeededError, NotRunError
 from tests.support.oauth_server import CLIENT_ID, CLIENT_SECRET, OAuthServer, visit
 from tests.support.pools import pool  # noqa: F401
 

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from chainstay.clients.tables import check_format, read_rows, write_rows
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 seeded = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.function_scoped_fixture]

@@ -217,7 +217,7 @@ async def test_large_results_stay_out_of_history(project, ledger):
 
 
 async def test_a_table_goes_on_from_batch_to_batch(project, ledger, monkeypatch):
-    monkeypatch.setattr("chainstay.activities.sweep.SLICE_SECONDS", 0.15)
+    monkeypatch.setattr("chainstay.engine.row_scheduler.SLICE_SECONDS", 0.15)
     record = await project.run(flow(ledger, each("add", "create")), rows=ids(600))
     history = await project.runs.client.get_workflow_handle(record.id).fetch_history()
     assert (record.output["succeeded"], called(ledger, "create")) == (600, list(range(600)))

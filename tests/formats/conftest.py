@@ -4,8 +4,8 @@ import uuid
 import pytest
 from click.testing import CliRunner
 
-from chainstay.cli.convert import convert
-from chainstay.flow.errors import ChainstayError
+from chainstay.cli.commands.convert import convert
+from chainstay.errors import ChainstayError
 from chainstay.formats.loading import read_flow
 from chainstay.nodes import NODES
 

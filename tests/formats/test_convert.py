@@ -5,8 +5,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from chainstay.cli.convert import convert
-from chainstay.flow.errors import ChainstayError
+from chainstay.cli.commands.convert import convert
+from chainstay.errors import ChainstayError
 from tests.support.foreign import TOOLS_EDGE, agent_flow, node, rule
 from tests.support.servers import Ledger
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.templates import render, template, texts, uses_data
+from chainstay.errors import ChainstayError
 from chainstay.formats.foreign.code import INPUT, Code
 from chainstay.formats.foreign.heym.references import References
 from chainstay.formats.foreign.parts import UnsupportedError
 from chainstay.formats.foreign.rulego.message import FIRST, Branch, Names
 from chainstay.formats.foreign.texts import joined, json_template, plain, text_template
+from chainstay.templates.render import render, template, texts, uses_data
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 HEYM = References({"a": INPUT}, ["a"], alone=False)

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError
+from chainstay import limits
+from chainstay.errors import ChainstayError
 from chainstay.formats.document import parse_document, read_document
 from chainstay.formats.loading import read_flow
 from chainstay.formats.native import read_connections

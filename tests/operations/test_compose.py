@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from chainstay.clients.temporal.binary import find_program
+from chainstay.dev_server.binary import find_program
 
 
 def test_the_compose_file_is_valid_with_health_checks_and_ports_on_loopback(pytestconfig):

@@ -2,7 +2,7 @@ import asyncio
 import os
 import signal
 
-from chainstay.activities.controls import set_pause
+from chainstay.connections.pause import set_pause
 from tests.support.flows import call, called, each, flow, ids
 from tests.support.project import until
 from tests.support.workers import Deployed

@@ -9,12 +9,12 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest, RegisterNamespaceRequest
 from temporalio.client import Client
 
-from chainstay.activities.launches import prepare_launch, save_launch
-from chainstay.activities.stamps import stamp
-from chainstay.clients.blobs import run_folder
-from chainstay.clients.temporal.keeper import TUNING
+from chainstay.dev_server.keeper import TUNING
+from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.operations import prune as pruning
 from chainstay.runs.control import Runs
+from chainstay.storage.blobs import run_folder
+from chainstay.storage.namespace_marker import stamp
 from chainstay.worker import ChainstayPlugin, build_worker
 from tests.support.flows import called, each, flow, ids, value
 from tests.support.project import until

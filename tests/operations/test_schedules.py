@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 from chainstay.operations import schedules
 from chainstay.operations.schedules import Plan
 from tests.support.flows import flow, value

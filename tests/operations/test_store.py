@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from chainstay.clients.blobs import Blobs
-from chainstay.clients.cipher import Cipher
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 from chainstay.operations.executions import count_waiting
 from chainstay.operations.store import check_store
+from chainstay.storage.blobs import Blobs
+from chainstay.storage.cipher import Cipher
 from tests.support.project import until
 
 OLD, NEW = "o" * 32, "n" * 32

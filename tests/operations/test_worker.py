@@ -5,7 +5,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from temporalio.runtime import MetricBuffer, Runtime, TelemetryConfig
 
-from chainstay.activities import metrics
+from chainstay.engine import metrics
 from tests.support.flows import call, each, flow, ids, value
 from tests.support.project import until
 from tests.support.workers import Deployed

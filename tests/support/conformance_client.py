@@ -12,7 +12,7 @@ import httpx2
 from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
 from chainstay.clients.mcp.oauth import login
 from chainstay.clients.mcp.pool import Pool
-from chainstay.flow.errors import LoginNeededError, QuestionError
+from chainstay.errors import LoginNeededError, QuestionError
 from tests.support.oauth_server import visit
 
 LOGINS = 3

@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager
 
 from temporalio.client import Client
 
-from chainstay.flow.data import dumps
-from chainstay.flow.decisions import Decision
-from chainstay.flow.messages import Options
+from chainstay.json_values import dumps
+from chainstay.protocol.decisions import Decision
+from chainstay.protocol.messages import Options
 from chainstay.runs.audit import audit
 from chainstay.runs.control import Runs
 from chainstay.settings import Settings

@@ -6,7 +6,7 @@ import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 
-from chainstay.clients.temporal.binary import find_program
+from chainstay.dev_server.binary import find_program
 from tests.support.servers import free_port
 
 BUCKET = "chainstay"

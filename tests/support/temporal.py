@@ -3,8 +3,8 @@
 import subprocess
 import time
 
-from chainstay.clients.temporal.binary import temporal_binary
-from chainstay.clients.temporal.embedded import server_arguments
+from chainstay.dev_server.binary import temporal_binary
+from chainstay.dev_server.embedded import server_arguments
 from tests.support.servers import free_port
 
 

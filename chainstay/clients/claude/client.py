@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from chainstay.clients.claude.reply import Assembly, Json, Reply
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic

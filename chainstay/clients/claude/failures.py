@@ -10,7 +10,7 @@ import httpx2
 
 from chainstay.clients.claude.reply import Json, Reply
 from chainstay.clients.retry_after import retry_after
-from chainstay.flow.errors import ChainstayError, Code, NoAnswerError, NotRunError
+from chainstay.errors import ChainstayError, Code, NoAnswerError, NotRunError
 
 KEY_ADVICE = "Set ANTHROPIC_API_KEY for the worker, or the `api_key` of the step's `account`."
 

@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from chainstay.clients.claude.reply import TEXT_EVENT, Json
-from chainstay.flow.data import as_text
-from chainstay.flow.errors import ChainstayError
-from chainstay.flow.exact_json import parsed_or_text
+from chainstay.errors import ChainstayError
+from chainstay.exact_json import parsed_or_text
+from chainstay.json_values import as_text
 
 _ROLES = ("user", "assistant", "system")
 _PAYLOADS = {"text": "text", "image": "source", "document": "source"}

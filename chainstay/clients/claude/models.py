@@ -2,7 +2,7 @@
 
 import re
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 CURRENT = {
     "opus": "claude-opus-5-6",

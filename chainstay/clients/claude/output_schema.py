@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
+from chainstay import limits
 from chainstay.clients.claude.reply import Json
-from chainstay.flow import limits
-from chainstay.flow.data import as_text, loads
-from chainstay.flow.schema_repair import resolve
-from chainstay.flow.schemas import Schema
+from chainstay.json_schema.repair import resolve
+from chainstay.json_schema.schema import Schema
+from chainstay.json_values import as_text, loads
 
 _KEPT = ("type", "enum", "const", "required", "title")
 _STRUCTURE = ("properties", "additionalProperties", "items", "anyOf", "oneOf", "description", "definitions")

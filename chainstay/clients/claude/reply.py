@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 Json = dict[str, Any]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import jsonschema_rs
 
+from chainstay import limits
 from chainstay.clients.claude.names import fingerprinted, is_plain
 from chainstay.clients.claude.reply import Json
-from chainstay.flow import limits
-from chainstay.flow.schema_repair import Path, resolve
+from chainstay.json_schema.repair import Path, resolve
 
 _WRAPPER = "value"
 _COMBINATORS = ("allOf", "anyOf", "oneOf")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from chainstay import limits
 from chainstay.clients.claude.names import fingerprinted, is_plain, readable
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tool_schemas import api_schema, original_arguments
-from chainstay.flow import limits
-from chainstay.flow.exact_json import parsed_or_text
+from chainstay.exact_json import parsed_or_text
 
 __all__ = ["ConnectorServer", "api_names", "api_schema", "connector_fields", "original_arguments", "tool_result"]
 

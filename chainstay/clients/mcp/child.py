@@ -21,11 +21,11 @@ from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
 from mcp_types import INTERNAL_ERROR, ErrorData, JSONRPCError, JSONRPCRequest, jsonrpc_message_adapter
 
+from chainstay import limits
 from chainstay.clients.mcp.delivery import current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import OversizeError, UnreadableError, WireError
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 # The guard reads the server's id and waits for its pipe to close, as it does even when the worker is killed.
 _GUARD = ["/bin/sh", "-c", 'read -r server || exit; read -r _; exec "$@" "$server"', "chainstay-guard"]

@@ -34,20 +34,13 @@ from pydantic import ValidationError
 from chainstay.clients.mcp.child import Child
 from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.failures import (
-    ExpiredError,
-    StatusError,
-    UnreadableError,
-    WireError,
-    not_run,
-    translate,
-)
+from chainstay.clients.mcp.failures import ExpiredError, StatusError, UnreadableError, WireError, not_run, translate
 from chainstay.clients.mcp.oauth import Credentials
 from chainstay.clients.mcp.questions import Json, OpenCalls, Resume, in_rounds
 from chainstay.clients.mcp.remote import Remote
 from chainstay.clients.mcp.slots import Slots
 from chainstay.clients.stall import has_stalled
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 PROBE_SECONDS = 5.0
 CLOSE_SECONDS = 1.0

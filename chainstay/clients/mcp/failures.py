@@ -23,9 +23,9 @@ from mcp_types import (
 )
 from pydantic_core import from_json
 
+from chainstay import limits
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError, Code, NoAnswerError, NotRunError, TransientError
+from chainstay.errors import ChainstayError, Code, NoAnswerError, NotRunError, TransientError
 
 _NO_SESSION = re.compile(r"session.?id|session (not found|\w* ?expired)|(invalid|unknown) session|not initiali", re.I)
 _NO_TOOL = re.compile(r"unknown tool|no such tool|tool \S* ?(was |is )?not found", re.I)

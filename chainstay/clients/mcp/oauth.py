@@ -25,7 +25,7 @@ from mcp.client.oauth import (
 
 from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
 from chainstay.clients.mcp.logins import Logins, Steps
-from chainstay.flow.errors import ChainstayError, LoginNeededError, NotRunError
+from chainstay.errors import ChainstayError, LoginNeededError, NotRunError
 
 # The SDK's own advice for these names its Python arguments.
 _REMEDIES = {

@@ -11,7 +11,7 @@ from mcp_types import INVALID_REQUEST
 
 from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.flow.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError
+from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError
 
 Json = dict[str, Any]
 Resume = tuple[Json, Json]

@@ -14,13 +14,13 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared._httpx_utils import next_request_within_origin
 
+from chainstay import limits
 from chainstay.clients.mcp.delivery import Delivery, current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import OversizeError, StatusError, UnreadableError, WireError
 from chainstay.clients.mcp.oauth import Credentials
 from chainstay.clients.mcp.wire import Wire
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 # The SDK posts notifications in line, so one that hangs would hold up every call behind it.
 NOTIFY_SECONDS = 5.0

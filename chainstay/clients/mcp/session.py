@@ -8,13 +8,13 @@ from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_m
 from mcp_types import METHOD_NOT_FOUND
 from pydantic_core import to_json
 
+from chainstay import limits
 from chainstay.clients.mcp.connection import Connection
 from chainstay.clients.mcp.delivery import OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import ExpiredError, not_run, translate
 from chainstay.clients.mcp.questions import Json, Resume
-from chainstay.flow import limits
-from chainstay.flow.errors import ChainstayError, NotRunError
+from chainstay.errors import ChainstayError, NotRunError
 
 TOOLS_SECONDS = 5.0
 

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from chainstay import limits
 from chainstay.clients.tables import grid
 from chainstay.clients.tables.files import invalid, open_text
 from chainstay.clients.tables.formulas import unguard
-from chainstay.flow import limits
 
 SEPARATORS = "\t;,|"  # a tie goes to the one less likely to be part of a cell
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from chainstay.clients.tables import grid
 from chainstay.clients.tables.cells import as_text
 from chainstay.clients.tables.files import invalid
-from chainstay.flow.errors import suggest
+from chainstay.errors import suggest
 
 _ROWS = 1_048_576
 _COLUMNS = 16_384

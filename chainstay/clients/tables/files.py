@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from chainstay.flow.errors import ChainstayError
+from chainstay.errors import ChainstayError
 
 _EXTENSIONS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson")
 _SAMPLE_BYTES = 64 * 1024

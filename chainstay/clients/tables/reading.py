@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from chainstay import exact_json
 from chainstay.clients.tables import delimited, excel
 from chainstay.clients.tables.files import check_format, invalid, open_text
-from chainstay.flow import exact_json
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

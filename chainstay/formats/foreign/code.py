@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
-from chainstay.flow import limits
+from chainstay import limits
 from chainstay.formats.foreign.parts import UnsupportedError
 
 

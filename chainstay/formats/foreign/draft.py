@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from chainstay.flow import limits
+from chainstay import limits
+from chainstay.errors import suggest
 from chainstay.flow.checks import Keys, Problem
-from chainstay.flow.errors import suggest
 from chainstay.formats.foreign.parts import Part, UnsupportedError
 from chainstay.formats.foreign.texts import plain
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from chainstay.flow import limits
-from chainstay.flow.data import shorten
+from chainstay import limits
 from chainstay.formats.foreign import methods
 from chainstay.formats.foreign.code import Binds, Code, constant, keyed, listed, loose
 from chainstay.formats.foreign.parts import UnsupportedError
+from chainstay.json_values import shorten
 
 _NAME = r"[^\W\d]\w*"
 _STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""

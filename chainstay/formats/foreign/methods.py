@@ -1,6 +1,6 @@
 """The functions and methods of the foreign expression languages, as native code."""
 
-from chainstay.flow.errors import suggest
+from chainstay.errors import suggest
 from chainstay.formats.foreign.code import Binds, Code, listed
 from chainstay.formats.foreign.parts import UnsupportedError
 

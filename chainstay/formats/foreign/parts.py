@@ -6,11 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from chainstay.flow import limits
+from chainstay import limits
+from chainstay.errors import suggest
+from chainstay.exact_json import decoder
 from chainstay.flow.checks import Keys
-from chainstay.flow.data import as_text, kind_of
-from chainstay.flow.errors import suggest
-from chainstay.flow.exact_json import decoder
+from chainstay.json_values import as_text, kind_of
 
 
 class UnsupportedError(Exception):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from chainstay.flow import limits
-from chainstay.flow.data import digest
-from chainstay.flow.templates import literal
+from chainstay import limits
 from chainstay.formats.foreign.code import Code, constant, listed
 from chainstay.formats.foreign.parts import Part, UnsupportedError, read_json
+from chainstay.json_values import digest
+from chainstay.templates.render import literal
 
 Pieces = list[str | Code]
 

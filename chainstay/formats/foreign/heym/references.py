@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from chainstay.flow.errors import suggest
+from chainstay.errors import suggest
 from chainstay.formats.foreign.code import INPUT, Binds, Code, constant, keyed, listed, loose, variable
 from chainstay.formats.foreign.expressions import Language, Parser, SyntaxProblemError, translate
 from chainstay.formats.foreign.parts import UnsupportedError, read_json

@@ -3,16 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from chainstay.flow import limits
+from chainstay import limits
 from chainstay.formats.foreign.code import CAUSE, Code, constant, keyed, listed, output_of
-from chainstay.formats.foreign.draft import (
-    Draft,
-    TooManyStepsError,
-    by_id,
-    known_node,
-    parents_first,
-    unsupported_type,
-)
+from chainstay.formats.foreign.draft import Draft, TooManyStepsError, by_id, known_node, parents_first, unsupported_type
 from chainstay.formats.foreign.parts import Part
 from chainstay.formats.foreign.rulego import calls, scripts
 from chainstay.formats.foreign.rulego.message import FIRST, INPUTS, Branch, Message, stored

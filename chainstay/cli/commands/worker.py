@@ -1,0 +1,66 @@
+"""`chainstay worker`."""
+
+import asyncio
+import logging
+import signal
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from chainstay.cli.common import asynchronous, connected, connections_option, exit_status, flows_option, load_settings
+from chainstay.errors import ChainstayError
+from chainstay.operations.logs import start_logging
+
+if TYPE_CHECKING:
+    from temporalio.client import Interceptor
+
+    from chainstay.engine.runtime import Runtime
+    from chainstay.settings import Settings
+
+log = logging.getLogger("chainstay.worker")
+
+
+@click.command()
+@flows_option
+@connections_option
+@click.option("--task-queue", help="The task queue to serve.  [default: chainstay]")
+@click.option(
+    "--monitor",
+    metavar="[HOST:]PORT",
+    help="Where to serve /healthz, /readyz and /metrics.  [default: a free port on loopback]",
+)
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text at a terminal, else json]")
+@click.option("--new-store", is_flag=True, help="Make this worker's blob store and keys those of the task queue.")
+@asynchronous
+async def worker(new_store: bool, **given: Any) -> int:
+    """Serve every flow in a folder until stopped."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    settings = load_settings(**given)
+    start_logging(settings.log_format)
+    with ExitStack() as stack:
+        try:
+            await _serve(settings, stack, stop, new_store=new_store)
+        except (ChainstayError, OSError) as error:
+            log.error("%s", error)
+            return exit_status(error.code) if isinstance(error, ChainstayError) else 1
+    return 0
+
+
+async def _serve(settings: "Settings", stack: ExitStack, stop: asyncio.Event, *, new_store: bool) -> None:
+    from chainstay.operations import deployed
+    from chainstay.operations.monitor import Monitor
+    from chainstay.secrets.log_redaction import redacted_logs
+
+    monitor = stack.enter_context(Monitor(settings.monitor, settings.task_queue))
+    interceptors: list[Interceptor] = []
+
+    def observe(runtime: "Runtime") -> None:
+        stack.enter_context(redacted_logs(runtime.secrets.redact))
+        interceptors.extend(deployed.interceptors(stack, runtime.secrets.redact))
+
+    options: dict[str, Any] = {"runtime": monitor.telemetry, "interceptors": interceptors}
+    async with connected(settings, say=log.info, meanwhile=observe, **options) as runs:
+        await deployed.work(runs, monitor, stop, new_store=new_store)

@@ -1,0 +1,114 @@
+"""Carries on a run that exists: with a worker here if `chainstay run` began it, and else on the deployed ones."""
+
+import asyncio
+from typing import Any
+
+from chainstay.cli.common import counted, say
+from chainstay.cli.follow_run import Follower, approvals, leave_to_workers
+from chainstay.cli.host_run import find_host, is_hosted
+from chainstay.cli.options import OutputOptions, approver, user
+from chainstay.cli.output.wording import DUPLICATES, command
+from chainstay.errors import ChainstayError
+from chainstay.protocol import decisions
+from chainstay.protocol.decisions import ACTIONS, Decision
+from chainstay.protocol.record import Wait
+from chainstay.runs.control import Runs
+from chainstay.runs.handle import View
+
+_DONE = {
+    "approve": "Approved",
+    "deny": "Denied",
+    "answer": "Answered",
+    "retry": "Sending again",
+    "skip": "Skipped",
+    "fail": "Failed",
+    "login": "Trying again",
+}
+
+
+async def resume(runs: Runs, view: View, wanted: OutputOptions, *, wait: bool) -> int:
+    if view.ended:
+        return await Follower(runs, view.record.id, wanted).conclude(view)
+    waits = view.record.waiting
+    chosen = [Decision(action="login", id=each.id, by=user()) for each in waits if each.kind == "login"]
+    chosen += approvals(waits, wanted)
+    if not (chosen or wait or is_hosted(view)):
+        say(f"{view.record.id} is {view.record.status} on the deployed workers. --wait follows it.")
+    return await _carry_on(runs, view, chosen, wanted, wait=wait)
+
+
+async def settle(runs: Runs, view: View, decision: Decision, wanted: OutputOptions, *, every: bool, wait: bool) -> int:
+    """Gives a decision to the oldest wait that it fits, or to `every` one."""
+    record = view.record
+    if view.ended:
+        message = f"There is nothing to {decision.action}, so nothing changed: {record.id} is already {record.status}."
+        raise ChainstayError("invalid_input", message)
+    if not record.waiting and is_hosted(view):
+        message = f"{record.id} waits for nothing, so nothing changed. If it was interrupted: "
+        raise ChainstayError("invalid_input", message + command("resume", record.id))
+    chosen = [decisions.match(decision, record.waiting)[1]]
+    if every and decision.id is None:
+        fitting = [each for each in record.waiting if decision.action in ACTIONS[each.kind]]
+        chosen = [decisions.match(decision, [each])[1] for each in fitting]
+    if decision.action == "retry":
+        say(f"Sending again {DUPLICATES}.")
+    return await _carry_on(runs, view, chosen, wanted, wait=wait)
+
+
+async def cancel(runs: Runs, view: View, wanted: OutputOptions, *, wait: bool) -> int:
+    if view.ended:
+        raise ChainstayError("invalid_input", f"{view.record.id} is already {view.record.status}, so nothing changed.")
+    await runs.get(view.record.id).cancel()
+    say(f"Cancelling {view.record.id}.")
+    return await _carry_on(runs, view, [], wanted, wait=wait)
+
+
+async def retry(runs: Runs, view: View, unknown: str, wanted: OutputOptions, *, wait: bool) -> int:
+    record = view.record
+    changes: dict[str, Any] = {"unknown": unknown, "approved_by": approver(wanted.yes)}
+    runs, host = await find_host(runs, view) if is_hosted(view) else (runs, None)
+    await runs.retry(record.id, **changes)
+    say(f"Retrying {record.id}.")
+    doubts = sum(
+        step.rows.errors.get("outcome_unknown", 0)
+        if step.rows
+        else bool(step.error and step.error.code == "outcome_unknown")
+        for step in record.steps.values()
+    )
+    if unknown == "resend":
+        say(f"--unknown sends again what has an unknown outcome, which {DUPLICATES}.")
+    elif doubts and unknown == "keep":
+        say(
+            f"Not sent again: {counted(doubts, 'write')} with an unknown outcome. --skip-unknown goes on without; "
+            f"--unknown sends again, which {DUPLICATES}."
+        )
+    if host:
+        return await Follower(runs, record.id, wanted).follow(host=host)
+    return await leave_to_workers(runs, record.id, wanted, wait=wait)
+
+
+async def _carry_on(runs: Runs, view: View, chosen: list[Decision], wanted: OutputOptions, *, wait: bool) -> int:
+    run_id = view.record.id
+    if not is_hosted(view):
+        for decision in chosen:
+            _confirm(decision, await runs.get(run_id).decide(decision))
+        return await leave_to_workers(runs, run_id, wanted, wait=wait)
+    runs, host = await find_host(runs, view)
+    follower = Follower(runs, run_id, wanted)
+
+    async def decide() -> None:
+        # A deadline that passed while the run had no worker comes before the decision.
+        while chosen and view.behind and (await runs.get(run_id).view()).behind:
+            await asyncio.sleep(0.02)
+        for decision in chosen:
+            try:
+                _confirm(decision, await follower.decide(decision))
+            except ChainstayError as error:
+                say(error.message)
+
+    return await follower.follow(host=host, first=decide)
+
+
+def _confirm(decision: Decision, wait: Wait) -> None:
+    calls = f", {counted(wait.count, 'call')}" if wait.count > 1 else ""
+    say(f"{_DONE[decision.action]}: {wait.step}{calls}.")

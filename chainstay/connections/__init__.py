@@ -1,0 +1,1 @@
+"""Resolving a connection, and its policy, pause, rate limit and sessions."""

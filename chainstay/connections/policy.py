@@ -1,0 +1,88 @@
+"""Which MCP tools may be called, and which need a person. The call path adds the pause and the rate limit."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from chainstay.engine.call import Ask, ResolvedConnection
+from chainstay.errors import ChainstayError
+from chainstay.flow.connection import Connection, Guardrail
+from chainstay.templates.render import Scope, condition
+from chainstay.templates.sandbox import ENVIRONMENT
+
+Tool = dict[str, Any]
+
+
+def matches(name: str, patterns: list[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_allowed(connection: Connection, name: str) -> bool:
+    return not connection.tools or matches(name, connection.tools)
+
+
+def annotations(tool: Tool) -> dict[str, Any]:
+    found = tool.get("annotations")
+    return found if isinstance(found, dict) else {}
+
+
+def is_governed(tool: Tool) -> bool:
+    """The server says that this write must be previewed, whatever else it or the connection says."""
+    found = annotations(tool)
+    mark = found.get("cesteral")
+    return (mark.get("kind") if isinstance(mark, dict) else found.get("cesteral.kind")) == "write"
+
+
+def is_read_only(connection: Connection, tool: Tool) -> bool:
+    vouched = annotations(tool).get("readOnlyHint") is True or matches(tool["name"], connection.read_only)
+    return vouched and not is_governed(tool)
+
+
+def is_idempotent(connection: Connection, tool: Tool) -> bool:
+    return annotations(tool).get("idempotentHint") is True or matches(tool["name"], connection.idempotent)
+
+
+def check_allowed(link: ResolvedConnection, name: str) -> None:
+    if not is_allowed(link.spec, name):
+        raise ChainstayError("blocked", f"The tool {name!r} is not in the `tools` of the connection {link.name!r}.")
+
+
+def check_governed(tool: Tool) -> None:
+    if is_governed(tool):
+        raise ChainstayError(
+            "blocked",
+            f"{tool['name']} is a governed write, which `mcp_call` never sends. Use an `agent` step, which shows a "
+            "preview and asks for approval.",
+        )
+
+
+def review(link: ResolvedConnection, tool: Tool, arguments: dict[str, Any], scope: Scope, *, write: bool) -> Ask | None:
+    """Guardrails, then the connection's `writes`. A denial anywhere outweighs a request anywhere."""
+    spec, name = link.spec, tool["name"]
+    rules = [rule for rule in spec.guardrails if matches(name, [rule.tool]) and _applies(rule, tool, arguments, scope)]
+    for rule in rules:
+        if rule.action == "deny":
+            raise ChainstayError(
+                "denied", f"A guardrail of {link.name!r} denies {name}: {rule.reason or 'no reason given'}"
+            )
+    if write and spec.writes == "deny":
+        raise ChainstayError("denied", f"{name} is not read-only, and the connection {link.name!r} has `writes: deny`.")
+    if is_governed(tool):
+        message = f"{name} on {link.name} is a governed write: {tool.get('description') or 'it has no description'}"
+    elif rules:
+        message = f"A guardrail of {link.name} asks about {name}: {rules[0].reason or 'no reason given'}"
+    elif write and spec.writes == "ask":
+        message = (
+            f"{name} on {link.name} may change something. To stop asking, list it under the connection's `read_only` "
+            "if it does not, or set `writes: allow`."
+        )
+    else:
+        return None
+    return Ask(message, spec.approval_deadline, spec.notify, strict=is_governed(tool))
+
+
+def _applies(rule: Guardrail, tool: Tool, arguments: dict[str, Any], scope: Scope) -> bool:
+    try:
+        seen = {"arguments": arguments, "annotations": annotations(tool), ENVIRONMENT: scope[ENVIRONMENT]}
+        return condition(rule.when, seen)
+    except ChainstayError as error:
+        raise ChainstayError("denied", f"A guardrail cannot be evaluated, so it denies. {error.message}") from None

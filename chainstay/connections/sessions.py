@@ -1,0 +1,122 @@
+"""Which MCP session a call uses: the shared one, or its run's own, which lives on one worker."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import count
+from typing import TYPE_CHECKING
+
+from temporalio import activity
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.service import RPCError, RPCStatusCode
+
+from chainstay.clients.mcp.endpoint import Endpoint
+from chainstay.clients.mcp.pool import Pool
+from chainstay.engine.call import HandBackError, ResolvedConnection
+from chainstay.protocol.messages import Batch, Report, Run
+from chainstay.secrets.vault import Secrets
+from chainstay.settings import Settings
+from chainstay.storage.blobs import Blobs
+
+if TYPE_CHECKING:
+    from chainstay.clients.mcp.session import Session
+
+
+@dataclass
+class _Owner:
+    watcher: asyncio.Task[None]
+    endpoints: set[Endpoint] = field(default_factory=set)
+
+
+class Sessions:
+    def __init__(self, settings: Settings, secrets: Secrets, blobs: Blobs) -> None:
+        self._settings = settings
+        self._secrets = secrets
+        self._blobs = blobs
+        self.pool: Pool | None = None
+        self.home = ""
+        """This worker's address for runs that hold sessions here."""
+        self.listen: Callable[[], Awaitable[None]] | None = None
+        """Starts polling at that address, if it is not the worker's ordinary task queue."""
+        self._owners: dict[str, _Owner] = {}
+
+    async def shared(self, link: ResolvedConnection) -> "Session":
+        return await (self.pool or await self._open()).session(link.endpoint)
+
+    async def current(self, link: ResolvedConnection, batch: Batch) -> "Session":
+        """The session that the run uses now, for looking at the server."""
+        owner = self._owners.get(batch.run.root)
+        own = link.spec.session == "run" or (owner and link.endpoint in owner.endpoints)
+        return await (self._own(link, batch) if own else self.shared(link))
+
+    async def for_call(self, link: ResolvedConnection, batch: Batch, *, write: bool) -> "Session":
+        session = await self.current(link, batch)
+        own = write and link.spec.session == "auto" and not session.stateless
+        return await self._own(link, batch) if own else session
+
+    async def offer(self) -> str:
+        if self.listen:
+            await self.listen()
+        return self.home
+
+    def losses(self, root: str) -> list[str]:
+        return self.pool.take_losses(root) if self.pool and root in self._owners else []
+
+    async def release(self, root: str) -> None:
+        if owner := self._owners.pop(root, None):
+            if owner.watcher is not asyncio.current_task():
+                owner.watcher.cancel()
+            if self.pool:
+                await self.pool.release(root)
+
+    async def close(self) -> None:
+        pool, self.pool = self.pool, None
+        while self._owners:
+            self._owners.popitem()[1].watcher.cancel()
+        if pool:
+            await pool.close()
+
+    async def _own(self, link: ResolvedConnection, batch: Batch) -> "Session":
+        # The workflow settles on a worker first, or parallel branches would each open a session somewhere else.
+        if batch.home != self.home:
+            raise HandBackError(Report(home=await self._elect(batch)))
+        pool, root = self.pool or await self._open(), batch.run.root
+        if root not in self._owners:
+            watching = self._release_at_end(activity.client(), batch.run)
+            self._owners[root] = _Owner(asyncio.create_task(watching, context=contextvars.Context()))
+        self._owners[root].endpoints.add(link.endpoint)
+        return await pool.session(link.endpoint, root)
+
+    async def _elect(self, batch: Batch) -> str:
+        """The first worker to offer that is not known to be gone. Sub-flows share no state but the blob store."""
+        offered = await self.offer()
+        for number in count():
+            key = f"{batch.run.root}/homes/{batch.run.generation}-{number}"
+            if await self._blobs.create(key, offered.encode()):
+                break
+            elected = (await self._blobs.get(key)).decode()
+            if elected == offered or elected not in batch.lost_homes:
+                return elected
+        return offered
+
+    async def _release_at_end(self, client: Client, run: Run) -> None:
+        """A run releases its sessions itself, unless it is terminated, times out or has taken this worker for gone."""
+        outermost = client.get_workflow_handle(run.id.rsplit("/", run.options.depth)[0])
+        while True:
+            try:
+                with suppress(WorkflowFailureError):
+                    await outermost.result()
+                break
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    break
+                await asyncio.sleep(1)
+        await self.release(run.root)
+
+    async def _open(self) -> Pool:
+        await asyncio.to_thread(import_module, "chainstay.clients.mcp.session")  # The SDK takes half a second.
+        self.pool = self.pool or Pool(self._settings.private_folder(""), self._secrets.add)
+        return self.pool

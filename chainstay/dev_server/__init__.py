@@ -1,0 +1,1 @@
+"""Temporal's development server, for when no other is configured."""

@@ -1,0 +1,1 @@
+"""Prompts, conversations and requests, for the steps that ask Claude."""

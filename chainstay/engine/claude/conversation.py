@@ -1,0 +1,166 @@
+"""A conversation with Claude, in the blob store: its opening, and then one exchange for each reply.
+
+An exchange is written once and never changed, so history holds only the conversation's place, a stalled worker
+cannot fork it, and `retry` carries on after the last reply.
+"""
+
+from functools import reduce
+from typing import Any
+
+from chainstay.clients.claude.messages import calls_of, sendable, text_of, whole_secrets
+from chainstay.clients.claude.reply import Json, Reply
+from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.claude.prompts import Prompt
+from chainstay.json_values import digest, dumps, loads
+from chainstay.protocol.record import Message, Usage, add_counts
+
+PROMPT_DIFFERS = "Tools may have written already, so the conversation went on from its first prompt, which now differs."
+_RECENT = 32
+
+
+class Offer(Message):
+    """A tool that Claude is offered."""
+
+    source: str | None
+    """Its MCP server; None for one of the agent's own."""
+    name: str
+    description: str
+    input_schema: Json
+    write: bool
+
+
+class Opening(Message):
+    prompt: Prompt
+    offers: dict[str, Offer] = {}
+    """By the name that Claude sees. Thinking is signed against the tools, so they never change."""
+    tools: list[Json] = []
+
+
+class Exchange(Message):
+    said: list[Json] = []
+    """The user's blocks that Claude replied to, unless it replied to the opening or carried on after a pause."""
+    message: Json
+    events: list[Json]
+    wrote: bool = False
+    """Whether a tool had written by then."""
+    doubted: list[str] = []
+    """Tools that may have taken effect without Claude getting their result."""
+    corrected: bool = False
+    """Claude has been told once that its answer does not fit the schema."""
+
+    @property
+    def reply(self) -> Reply:
+        return Reply(self.message, self.events)
+
+    @property
+    def calls(self) -> list[Json]:
+        return [block for block in self.message["content"] if block["type"] == "tool_use"]
+
+
+class Recent:
+    """The exchanges of the conversations that a worker had last, so that a turn reads only what is new."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, list[Exchange]] = {}
+
+    def take(self, folder: str) -> list[Exchange]:
+        return self._known.pop(folder, [])
+
+    def keep(self, folder: str, exchanges: list[Exchange]) -> None:
+        self._known[folder] = exchanges
+        if len(self._known) > _RECENT:
+            del self._known[next(iter(self._known))]
+
+    async def close(self) -> None:
+        self._known.clear()
+
+
+class Conversation:
+    def __init__(self, work: BatchContext, folder: str) -> None:
+        self.folder = folder
+        self._blobs = work.runtime.blobs
+        self._secrets = work.runtime.secrets
+
+    @classmethod
+    async def of(cls, work: BatchContext, call: str, prompt: Prompt) -> "Conversation":
+        """The conversation that a call has about this prompt, unless it is bound to an earlier one."""
+        base = f"{work.batch.run.journal}/conversations/{call}"
+        own = f"{base}/{digest(dumps(prompt))[:16]}"
+        bound = await work.runtime.blobs.find(f"{base}/bound")
+        if bound and bound.decode() != own:
+            prompt.notes.append(PROMPT_DIFFERS)
+        return cls(work, bound.decode() if bound else own)
+
+    async def bind(self) -> None:
+        """Comes before a write. Starting over with a changed prompt would repeat it."""
+        await self._blobs.put(f"{self.folder.rpartition('/')[0]}/bound", self.folder.encode(), durable=True)
+
+    async def begin(self, opening: Opening) -> None:
+        await self._blobs.create(f"{self.folder}/opening", self._cleaned(opening))
+
+    async def opening(self) -> Opening:
+        return Opening.model_validate_json(await self._blobs.get(f"{self.folder}/opening"))
+
+    async def length(self) -> int:
+        return len(await self._blobs.keys(f"{self.folder}/turns"))
+
+    async def exchanges(self, start: int, stop: int) -> list[Exchange]:
+        contents = await self._blobs.get_all([self._key(turn) for turn in range(start, stop)])
+        return [Exchange.model_validate_json(content) for content in contents]
+
+    async def find(self, turn: int) -> Exchange | None:
+        content = await self._blobs.find(self._key(turn))
+        return None if content is None else Exchange.model_validate_json(content)
+
+    async def append(self, turn: int, exchange: Exchange, *, writes: bool) -> Exchange:
+        """Gives the exchange that stands, which is another attempt's if that was first."""
+        exchange.events = whole_secrets(exchange.events, self._secrets.redact)
+        content = self._cleaned(exchange)
+        if writes:
+            await self.bind()
+        if not await self._blobs.create(self._key(turn), content):
+            content = await self._blobs.get(self._key(turn))
+        elif writes:  # The journal will say that its calls were sent, even after a power cut.
+            await self._blobs.put(self._key(turn), content, durable=True)
+        return Exchange.model_validate_json(content)
+
+    def _key(self, turn: int) -> str:
+        return f"{self.folder}/turns/{turn:07}"
+
+    def _cleaned(self, message: Message) -> bytes:
+        content = dumps(message)
+        return dumps(self._secrets.clean(loads(content), content))
+
+
+def later_messages(exchanges: list[Exchange], said: list[Json]) -> list[Json]:
+    """What follows the prompt in the next request."""
+    turns = [turn for each in exchanges for turn in (("user", each.said), ("assistant", each.message["content"]))]
+    return [{"role": role, "content": kept} for role, blocks in (*turns, ("user", said)) if (kept := sendable(blocks))]
+
+
+def usage_of(exchanges: list[Exchange]) -> Usage:
+    return reduce(add_counts, (each.reply.usage for each in exchanges), {})
+
+
+def spoken(exchanges: list[Exchange]) -> str:
+    return text_of(block for each in exchanges for block in each.message["content"])
+
+
+def output_of(opening: Opening, exchanges: list[Exchange]) -> dict[str, Any]:
+    """The step's output, the same whoever called the tools."""
+    last = exchanges[-1].reply
+    blocks = [block for each in exchanges for block in (*each.said, *each.message["content"])]
+    events = [event for each in exchanges for event in (*filter(_is_result, each.said), *each.events)]
+    return {
+        "text": spoken(exchanges),
+        "events": events if opening.prompt.stream else [],
+        "raw": last.message if opening.prompt.include_raw else None,
+        "tool_calls": calls_of(blocks, {name: (each.source, each.name) for name, each in opening.offers.items()}),
+        "usage": usage_of(exchanges),
+        "model": last.message.get("model") or opening.prompt.model,
+        "stop_reason": last.stop_reason,
+    }
+
+
+def _is_result(block: Json) -> bool:
+    return bool(block["type"] == "tool_result")

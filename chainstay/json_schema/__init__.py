@@ -1,0 +1,1 @@
+"""Converting values by a JSON Schema, and validating them."""

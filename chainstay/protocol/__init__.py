@@ -1,0 +1,1 @@
+"""The messages that cross Temporal, and a run's record."""

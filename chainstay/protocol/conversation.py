@@ -1,0 +1,40 @@
+"""What the workflow and the activities of an agent's loop tell each other. The conversation itself is in blobs."""
+
+from chainstay.protocol.record import Message
+
+CLAUDE_TURN = "claude_turn"
+CLAUDE_TOOL = "claude_tool"
+PLACE = "conversation"
+"""The scope entry that holds a `Place`. The output of the turn's Nth call is the entry `conversation.N`."""
+
+
+class Heard(Message):
+    """How a tool call ended."""
+
+    index: int
+    error: str | None = None
+    skipped: bool = False
+    """Its outcome is unknown, and a person chose to go on."""
+    wrote: bool = False
+
+
+class Place(Message):
+    """Where a conversation stands."""
+
+    folder: str
+    turn: int = 0
+    call: int = 0
+    """Which of the turn's calls a tool's activity makes."""
+    heard: list[Heard] = []
+    """The calls of the turn before."""
+    wrote: bool = False
+    attempts: int = 1
+
+
+class Next(Message):
+    """What a turn came to. With neither calls nor an answer, Claude is asked again."""
+
+    calls: dict[str, list[int]] = {}
+    """For each part of the step, the positions of the calls that it runs."""
+    answer: str | None = None
+    """The blob that holds the step's output."""

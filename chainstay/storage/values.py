@@ -1,0 +1,173 @@
+"""Tables and large values, which live in the blob store and travel as handles."""
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from pydantic_core import to_json
+
+from chainstay.json_values import Row, digest, dumps, loads
+from chainstay.protocol.messages import Value
+from chainstay.storage.blobs import Blobs
+
+INLINE_BYTES = 8 * 1024
+PAGE_ROWS = 500
+PAGE_BYTES = 2 * 1024 * 1024
+
+Page = tuple[str, int]
+"""A page's key, and how many rows it holds."""
+
+
+class Table(Sequence[Any]):
+    """Reads like a list, a page at a time. Reading blocks, so do it in a thread."""
+
+    def __init__(self, blobs: Blobs, key: str, count: int) -> None:
+        self._blobs = blobs
+        self.key = key
+        self._count = count
+        self._last: tuple[int, list[Any]] = (-1, [])
+
+    @cached_property
+    def _manifest(self) -> Any:
+        return loads(self._blobs.get_blocking(self.key))
+
+    @property
+    def pages(self) -> list[Page]:
+        return self._manifest["pages"]  # type: ignore[no-any-return]
+
+    @property
+    def columns(self) -> list[str]:
+        return self._manifest["columns"]  # type: ignore[no-any-return]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The index of each page's first row."""
+        return [0, *accumulate(count for _, count in self.pages)]
+
+    def handle(self) -> dict[str, Any]:
+        return {"$table": self.key, "rows": self._count}
+
+    def page(self, number: int) -> list[Any]:
+        items = loads(self._blobs.get_blocking(self.pages[number][0]))
+        rows = [Row(item) if isinstance(item, dict) else item for item in items]
+        columns = self.columns
+        for row in rows:
+            if isinstance(row, Row):
+                row.columns = columns
+        return rows
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        for number in range(len(self.pages)):
+            yield from self.page(number)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(self._count)[index]]
+        index = range(self._count)[index]
+        number = bisect_right(self.starts, index) - 1
+        last = self._last
+        if last[0] != number:
+            last = self._last = (number, self.page(number))
+        return last[1][index - self.starts[number]]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | Table) and len(other) == len(self) and list(self) == list(other)
+
+    def __add__(self, other: Iterable[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Any]) -> list[Any]:
+        return [*other, *self]
+
+
+class Values:
+    """Stores values under one run's journal."""
+
+    def __init__(self, blobs: Blobs, journal: str) -> None:
+        self.blobs = blobs
+        self._journal = journal
+
+    async def pack(self, value: Any) -> Value:
+        content, tables = serialise(value)
+        if len(content) <= INLINE_BYTES:
+            return Value(data=loads(content), tables=tables)
+        return Value(blob=await asyncio.to_thread(self._store, content), tables=tables)
+
+    async def unpack(self, value: Value) -> Any:
+        data = await asyncio.to_thread(self._load, value.blob) if value.blob else value.data
+        return self._with_tables(data, value.tables) if value.tables else data
+
+    async def table(self, rows: Iterable[Any]) -> Table:
+        """Stores rows as they come, so that a table of any length takes the memory of one page."""
+        if isinstance(rows, Table):
+            return rows
+        return await asyncio.to_thread(lambda: self.join([self.write_pages(rows)]))
+
+    def write_pages(self, rows: Iterable[Any]) -> tuple[list[Page], list[str]]:
+        """Stores rows, and gives their pages and columns. Blocks."""
+        pages: list[Page] = []
+        columns: dict[str, Any] = {}
+        page: list[bytes] = []
+        size = 0
+
+        def flush() -> None:
+            pages.append((self._store(b"[%s]" % b",".join(page)), len(page)))
+            page.clear()
+
+        for row in rows:
+            if isinstance(row, dict):
+                columns.update(row)
+            page.append(dumps(row))
+            size += len(page[-1])
+            if len(page) == PAGE_ROWS or size > PAGE_BYTES:
+                flush()
+                size = 0
+        if page:
+            flush()
+        return pages, list(columns)
+
+    def join(self, parts: Iterable[tuple[list[Page], list[str]]]) -> Table:
+        """One table from runs of pages. Blocks."""
+        pages: list[Page] = []
+        columns: dict[str, None] = {}
+        for more_pages, more_columns in parts:
+            pages += more_pages
+            columns |= dict.fromkeys(more_columns)
+        key = self._store(dumps({"pages": pages, "columns": list(columns)}))
+        return Table(self.blobs, key, sum(count for _, count in pages))
+
+    def _store(self, content: bytes) -> str:
+        key = f"{self._journal}/values/{digest(content)}"
+        self.blobs.put_blocking(key, content)
+        return key
+
+    def _load(self, key: str) -> Any:
+        return loads(self.blobs.get_blocking(key))
+
+    def _with_tables(self, data: Any, tables: list[str]) -> Any:
+        if isinstance(data, list):
+            return [self._with_tables(item, tables) for item in data]
+        if not isinstance(data, dict):
+            return data
+        if data.get("$table") in tables:
+            return Table(self.blobs, data["$table"], data["rows"])
+        return {key: self._with_tables(item, tables) for key, item in data.items()}
+
+
+def serialise(value: Any) -> tuple[bytes, list[str]]:
+    """JSON in which each table is a handle, and those tables' keys."""
+    tables: list[str] = []
+
+    def handle(table: Any) -> dict[str, Any]:
+        if not isinstance(table, Table):
+            raise TypeError(f"a {type(table).__name__} is not JSON")
+        tables.append(table.key)
+        return table.handle()
+
+    return to_json(value, fallback=handle, inf_nan_mode="null"), tables

@@ -1,0 +1,166 @@
+"""Jinja's sandbox, adjusted to JSON data."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, nodes
+from jinja2.filters import sync_do_sum as do_sum
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace, missing
+from jinja2.visitor import NodeTransformer
+
+from chainstay.json_values import MISSING, explain_missing, lookup
+from chainstay.templates import filters, quota
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*|secret:[0-9a-f]+)(?::-([^}]*))?\}")
+ENVIRONMENT = "_environment"
+"""The scope's entry that reads a `${NAME}`: a function of the name and the default."""
+
+
+class Authored(str):
+    """Text from the environment. It counts as the author's own, so it is not escaped as data is."""
+
+
+class _Missing(StrictUndefined):
+    __slots__ = ()
+
+    @property
+    def _undefined_message(self) -> str:
+        if self._undefined_hint or self._undefined_obj is missing:
+            return self._undefined_hint or f"there is nothing named {self._undefined_name!r} here."
+        return explain_missing(self._undefined_obj, self._undefined_name)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "+", "%"})
+
+    def __init__(self, finalize: Callable[[Any], str]) -> None:
+        # No comments: `{#` is common in ordinary text.
+        super().__init__(
+            undefined=_Missing,
+            finalize=finalize,
+            keep_trailing_newline=True,
+            optimized=False,
+            comment_start_string="{#\0",
+        )
+        self.globals = {name: self.globals[name] for name in ("range", "dict", "namespace")}
+        self.filters = {
+            **filters.FILTERS,
+            "sum": self._sum,
+            "_method": filters.method,
+            "_paced": quota.paced,
+            "_authored": Authored,
+        }
+
+    def _sum(self, items: Any, attribute: str | None = None, start: Any = 0) -> Any:
+        """Adding up lists takes quadratic time, so it is paced."""
+        return do_sum(self, quota.paced(items), attribute, start)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, LoopContext | Namespace) or hasattr(type(obj), "_fields"):
+            return super().getattr(obj, attribute)
+        return self.getitem(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, Undefined):
+            return obj  # So that `a.b.c | default(...)` covers a missing `b`.
+        found = lookup(obj, argument)
+        return self.undefined(obj=obj, name=argument) if found is MISSING else found
+
+    def call_filter(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        quota.spend()  # `map` comes here for each item.
+        return super().call_filter(name, value, *args, **kwargs)
+
+    def call_test(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        quota.spend()
+        return super().call_test(name, value, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            return filters.percent(left, right)
+        if operator == "**" and abs(left) > 1:
+            quota.allow(right * math.log10(abs(left)), 1000)
+        if operator == "*":
+            _allow_product(left, right)
+            _allow_product(right, left)
+        if operator == "+" and isinstance(left, str | list) and isinstance(right, str | list):
+            quota.allow(len(left) + len(right))
+        return super().call_binop(context, operator, left, right)
+
+
+def _allow_product(value: Any, times: Any) -> None:
+    if isinstance(times, int) and isinstance(value, str):
+        quota.allow(len(value) * times)
+    elif isinstance(times, int) and isinstance(value, list | tuple):
+        quota.allow(len(value) * times, filters.MOST_ITEMS)
+    elif isinstance(times, int):
+        quota.allow(times.bit_length(), 4000)
+
+
+def _filter(node: nodes.Expr, name: str, *args: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, list(args), [], None, None, lineno=node.lineno)
+
+
+class Rewriter(NodeTransformer):
+    """Applies the rules that Jinja has no setting for."""
+
+    _REFUSED = (nodes.Macro, nodes.CallBlock, nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport)
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        if isinstance(node, (*self._REFUSED, nodes.AssignBlock, nodes.FilterBlock)):
+            raise TemplateSyntaxError("only `if`, `for` and one-line `set` statements are supported", node.lineno)
+        return super().generic_visit(node)
+
+    def visit_TemplateData(self, node: nodes.TemplateData) -> list[nodes.Expr]:
+        pieces = VARIABLE.split(node.data)
+        parts: list[nodes.Expr] = [nodes.TemplateData(pieces[0])]
+        for name, default, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+            read = nodes.Call(
+                nodes.Name(ENVIRONMENT, "load"), [nodes.Const(name), nodes.Const(default)], [], None, None
+            )
+            parts += [_filter(read, "_authored"), nodes.TemplateData(after)]
+        return parts
+
+    def visit_For(self, node: nodes.For) -> nodes.For:
+        self.generic_visit(node)
+        node.iter = _filter(node.iter, "_paced")  # type: ignore[arg-type]
+        return node
+
+    def visit_Call(self, node: nodes.Call) -> nodes.Call:
+        if isinstance(node.node, nodes.Getattr):
+            node.node = _filter(node.node.node, "_method", nodes.Const(node.node.attr))
+        self.generic_visit(node)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Filter:
+        self.generic_visit(node)
+        return _filter(nodes.List(node.nodes, lineno=node.lineno), "join")
+
+    def visit_CondExpr(self, node: nodes.CondExpr) -> nodes.CondExpr:
+        self.generic_visit(node)
+        node.expr2 = node.expr2 or nodes.Const(None)
+        return node
+
+    def visit_Getattr(self, node: nodes.Getattr | nodes.Getitem) -> nodes.Expr:
+        path = path_of(node)
+        if path and path[0] == "previous":  # There is no result before the first round, and so no key in it.
+            first = nodes.Test(nodes.Name("previous", "load"), "none", [], [], None, None)
+            return nodes.CondExpr(first, nodes.Const(None), node)
+        self.generic_visit(node)
+        return node
+
+    visit_Getitem = visit_Getattr
+
+
+def path_of(node: nodes.Node) -> tuple[Any, ...] | None:
+    """The name and keys of an expression such as `a.b[0]`; None for any other."""
+    if isinstance(node, nodes.Name):
+        return (node.name,)
+    if isinstance(node, nodes.Getattr) and (path := path_of(node.node)):
+        return (*path, node.attr)
+    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const) and (path := path_of(node.node)):
+        return (*path, node.arg.value)
+    return None

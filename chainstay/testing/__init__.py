@@ -1,0 +1,5 @@
+"""Runs flows in users' own tests."""
+
+from chainstay.testing.tester import FlowTester
+
+__all__ = ["FlowTester"]

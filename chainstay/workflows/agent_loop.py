@@ -1,0 +1,74 @@
+"""An agent's loop: a turn, then its tool calls side by side, until Claude answers."""
+
+from dataclasses import replace
+
+from chainstay.protocol.conversation import CLAUDE_TOOL, CLAUDE_TURN, PLACE, Heard, Next, Place
+from chainstay.protocol.messages import Job, Outcome, Value
+from chainstay.workflows.step_driver import StepDriver, Unit
+
+_NOT_FOR_CLAUDE = ("outcome_unknown", "cancelled")
+"""Told of these, Claude would send the write again."""
+
+
+async def run_agent(units: StepDriver, unit: Unit, job: Job) -> Outcome:
+    run = units.run
+    for note in job.data.pop("notes", ()):
+        run.note(unit.step.id, note)
+    while True:
+        place = Place(**job.data["place"])
+        key = f"{unit.key}/{place.folder.rpartition('/')[2]}/{place.turn}"
+        results = {name: Value(**value) for name, value in job.data.get("results", {}).items()}
+        turn = await _settle(units, _part(unit, key, "turn", place, results))
+        place.attempts = max(place.attempts, turn.attempts)
+        ending = Outcome(wrote=place.wrote, attempts=place.attempts)
+        if turn.error:
+            return ending.model_copy(update={"error": turn.error})
+        following = Next(**turn.value.data["result"])
+        if following.answer:
+            return ending.model_copy(update={"value": Value(blob=following.answer)})
+
+        outcomes = await _call_tools(units, unit, key, place, following)
+        ending.wrote = place.wrote or any(each.wrote for each in outcomes.values())
+        for each in outcomes.values():
+            if each.error and each.error.code in _NOT_FOR_CLAUDE:
+                return ending.model_copy(update={"error": each.error})
+        heard = [
+            Heard(index=index, error=each.error and each.error.message, skipped=each.skipped, wrote=each.wrote)
+            for index, each in outcomes.items()
+        ]
+        job.data = {
+            "place": place.model_copy(
+                update={"turn": place.turn + 1, "heard": heard, "wrote": ending.wrote}
+            ).model_dump(),
+            "results": {f"{PLACE}.{index}": each.value.model_dump() for index, each in outcomes.items()},
+        }
+        run.forget(key)
+
+
+async def _call_tools(units: StepDriver, unit: Unit, key: str, place: Place, following: Next) -> dict[int, Outcome]:
+    parts = sorted((index, part) for part, indexes in following.calls.items() for index in indexes)
+    calls = [
+        _part(unit, f"{key}/{index}", part, Place(folder=place.folder, turn=place.turn, call=index), {})
+        for index, part in parts
+    ]
+    outcomes = await units.run.together(*(_settle(units, call) for call in calls))
+    return {index: outcome for (index, _), outcome in zip(parts, outcomes, strict=True)}
+
+
+def _part(unit: Unit, key: str, part: str, place: Place, results: dict[str, Value]) -> Unit:
+    tool = part.partition(":")[2]
+    return replace(
+        unit,
+        key=key,
+        scope=unit.scope | results | {PLACE: Value(data=place.model_dump(exclude_defaults=True))},
+        part=part,
+        activity=CLAUDE_TOOL if tool else CLAUDE_TURN,
+        title=f"{unit.step.title}: {tool or f'turn {place.turn + 1}'}",
+    )
+
+
+async def _settle(units: StepDriver, unit: Unit) -> Outcome:
+    outcome = await units.settle(unit)
+    for note in outcome.notes:
+        units.run.note(unit.step.id, note)
+    return outcome

@@ -1,0 +1,170 @@
+"""Walks the graph: starts each step once its parents have ended, and applies the policy that every step has."""
+
+import asyncio
+from typing import Any, Literal
+
+from temporalio import workflow
+
+from chainstay.protocol import messages
+from chainstay.protocol.messages import Outcome, Planned, Progress, Query, Result, StepState, Value
+from chainstay.protocol.record import Failure
+from chainstay.workflows.run_state import ACTIVITY_ERRORS, StoppedError, failure_of
+from chainstay.workflows.step_driver import StepDriver, Unit
+
+_NEEDS_A_WRITE = "It needs the result of a call that the dry run did not send."
+_LONGEST_LINE = 15
+_MOST_AT_ONCE = 200
+"""Steps under way together. Temporal fails a workflow that has 2,000 activities pending."""
+
+
+class GraphWalk:
+    def __init__(self, units: StepDriver) -> None:
+        self._units = units
+        self._run = units.run
+        self._steps = self._run.state.steps
+        self._children: dict[str, list[Planned]] = {step.id: [] for step in self._run.state.plan}
+        self._catchers: dict[str, list[Planned]] = {step.id: [] for step in self._run.state.plan}
+        self._started: set[str] = set()
+        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+        for position, step in enumerate(self._run.state.plan):
+            self._steps.setdefault(step.id, StepState(name=step.title, position=position))
+            self._run.changed.add(step.id)
+            for parent in _parents(step):
+                self._children[parent].append(step)
+            for caught in step.catches:
+                self._catchers[caught].append(step)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._start_ready(self._run.state.plan)
+
+    def _start_ready(self, candidates: list[Planned]) -> None:
+        for step in candidates:
+            ready = all(self._steps[parent].ended for parent in _parents(step))
+            if ready and not self._steps[step.id].ended and step.id not in self._started:
+                self._started.add(step.id)
+                self._run.running_steps += 1
+                task = asyncio.create_task(self._visit(step))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+    async def _visit(self, step: Planned) -> None:
+        state = self._steps[step.id]
+        try:
+            if not step.catches and self._is_reached(step):
+                async with self._room:
+                    await self._perform(step, step.id, {})
+                self._run.forget(step.id)
+            elif state.status == "pending":
+                state.status = "skipped"
+            state.ended = True
+            self._run.changed.add(step.id)
+            self._start_ready(self._children[step.id])
+        except StoppedError:
+            pass
+        except (*ACTIVITY_ERRORS, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            self._run.stop(failure_of(error, step.id))  # A run that hung would hide even a fault of ours.
+        finally:
+            self._run.running_steps -= 1
+
+    def _is_reached(self, step: Planned) -> bool:
+        taken = (label in self._steps[name].labels for name, labels in step.after.items() for label in labels)
+        return all(self._steps[name].open for name in step.needs) and (not step.after or any(taken))
+
+    async def _perform(self, step: Planned, key: str, seen: dict[str, Value]) -> Outcome:
+        """Runs a step and whatever catches it. Gives what stands as its outcome, or stops the run."""
+        run, state = self._run, self._steps[step.id]
+        await run.checkpoint()
+        unit = Unit(step, key, run.state.scope(step.reads) | seen, then=self._line_after(step))
+        if state.status not in ("running", "failed"):
+            state.status, state.started = "running", workflow.time()
+            run.changed.add(step.id)
+        try:
+            outcome, labels = await self._attempt(unit)
+        except StoppedError:
+            blamed = run.failure if run.failure and run.failure.step == step.id else None
+            self._record(step, Outcome(error=blamed or Failure(code="cancelled", message="The run was stopped.")))
+            raise
+        self._record(step, outcome)
+        failure = outcome.error
+        if failure and run.failure:
+            raise StoppedError
+        if failure is None:
+            state.output, state.labels, state.open = outcome.value, labels, True
+        elif step.continue_on_error and not outcome.halt:
+            output = Value(
+                data={"error": failure.model_dump(include={"code", "message", "details"}, exclude_none=True)}
+            )
+            state.output, state.labels, state.open = output, ["failure"], True
+            outcome = Outcome(value=output)
+        else:
+            outcome = await self._catch(step, key, failure) or outcome
+        if not outcome.skipped:
+            await run.sleep(f"{key}/after", step.delay_after)
+        return outcome
+
+    def _line_after(self, step: Planned) -> tuple[Planned, ...]:
+        line: list[Planned] = []
+        while len(line) < _LONGEST_LINE and not step.catches:
+            after = [child for child in self._children[step.id] if not child.catches]
+            if len(after) != 1 or not after[0].simply_follows(step):
+                break
+            line.append(step := after[0])
+        return tuple(line)
+
+    async def _attempt(self, unit: Unit) -> tuple[Outcome, list[str]]:
+        run, step = self._run, unit.step
+        if step.conditional and unit.key not in run.state.units:
+            wanted = await self._evaluate(unit, "when", Value())
+            if not wanted.plain:
+                return self._unless_dry(Outcome(error=wanted.error, skipped=not wanted.error)), []
+            run.state.units[unit.key] = Progress()
+        await run.sleep(f"{unit.key}/before", step.delay_before)
+        outcome = self._unless_dry(await self._units.settle(unit))
+        if outcome.error or outcome.skipped or not step.routes or run.failure:
+            return outcome, [] if outcome.skipped and not outcome.preview else ["success"]
+        labels = await self._evaluate(unit, "route", outcome.value)
+        return outcome.model_copy(update={"error": labels.error}), labels.plain or []
+
+    async def _evaluate(self, unit: Unit, field: Literal["when", "route"], output: Value) -> Result:
+        query = Query(run=self._run.state.run, step=unit.step.id, field=field, scope=unit.scope, output=output)
+        return await self._run.local(messages.EVALUATE, query, Result, unit.step.title)
+
+    def _unless_dry(self, outcome: Outcome) -> Outcome:
+        if outcome.error and outcome.error.code == "template" and self._run.state.has_withheld():
+            return Outcome(skipped=True, notes=[_NEEDS_A_WRITE])
+        return outcome
+
+    async def _catch(self, step: Planned, key: str, failure: Failure) -> Outcome | None:
+        """Gives the outcome that stands in for the failed step's, if a catcher recovers."""
+        error: dict[str, Any] = failure.model_dump(exclude_none=True)
+        handled, stand_in = False, None
+        for catcher in self._catchers[step.id]:
+            if catcher.handles(step.id, failure.code) and not (catcher.recover and stand_in):
+                outcome = await self._perform(catcher, f"{key}/caught/{catcher.id}", {"error": Value(data=error)})
+                handled |= not outcome.skipped or outcome.preview is not None
+                if catcher.recover and not outcome.skipped and not outcome.error:
+                    stand_in = outcome
+        if not handled:
+            self._run.stop(failure)
+            raise StoppedError
+        if stand_in:
+            state = self._steps[step.id]
+            state.output, state.labels, state.open, state.recovered = stand_in.value, ["success"], True, True
+        return stand_in
+
+    def _record(self, step: Planned, outcome: Outcome) -> None:
+        state = self._steps[step.id]
+        if outcome.error:
+            state.status = "cancelled" if outcome.error.code == "cancelled" else "failed"
+        else:
+            state.status = "skipped" if outcome.skipped else "completed"
+        # The workflow's clock stands still during a local activity.
+        state.seconds = round(max(workflow.time() - (state.started or workflow.time()), outcome.seconds), 3)
+        state.error, state.rows, state.preview = outcome.error, outcome.rows, outcome.preview
+        state.attempts, state.partial = outcome.attempts, outcome.partial
+        for note in outcome.notes:
+            self._run.note(step.id, note)
+        self._run.changed.add(step.id)
+
+
+def _parents(step: Planned) -> list[str]:
+    return [*step.needs, *step.after, *step.catches]

@@ -1,0 +1,70 @@
+"""The helper with which users test their flows."""
+
+import json
+
+import pytest
+
+from chainstay import NoAnswerError, NotRunError
+from chainstay.testing import FlowTester
+from chainstay.testing.fakes import FakeCall
+from tests.support.flows import call, each, ids
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*steps, name="flow", **connection):
+        acme = {"url": "http://127.0.0.1:9/mcp", **connection}
+        (tmp_path / f"{name}.json").write_text(json.dumps({"connections": {"acme": acme}, "steps": steps}))
+
+    return write
+
+
+@pytest.fixture
+async def flows(tmp_path):
+    async with FlowTester(tmp_path, connections=tmp_path / "connections.yaml") as flows:
+        yield flows
+
+
+async def test_timers_pass_at_once_but_a_deadline_only_when_asked(flows, write):
+    poll = call("poll", "get") | {"repeat": {"until": "result.done", "every": "1h"}}
+    write(poll, {"id": "check", "type": "approval", "message": "Go?", "deadline": "2d"}, name="inner")
+    write({"id": "sub", "type": "flow", "flow": "inner", "delay_before": "3w"})
+    flows.tool("acme", "get", lambda: {"done": len(flows.calls) == 4}, read_only=True)
+    run = await flows.run("flow")
+    assert (run.status, len(flows.calls)) == ("waiting", 4)
+    assert (await flows.skip(run, "1d")).status == "waiting"
+    assert (await flows.skip(run, "25h")).error.code == "denied"
+
+
+async def test_fakes_sit_behind_conversion_guardrails_and_the_rules_for_sending_again(flows, write):
+    def create(id: int):
+        if id == 0 and len(flows.calls) == 1:
+            raise NotRunError("connection", "Later.", retry_after=3600)
+        if id == 1:
+            raise NoAnswerError("timeout", "No answer.")
+        return {"half": 1 / (id - 2)}
+
+    rule = {"when": "arguments.id == 3", "action": "deny"}
+    write(each("save", "create", continue_on_error=True, concurrency=1), guardrails=[rule], session="run")
+    flows.tool("acme", "create", create)
+    run = await flows.run("flow", rows=ids(4))
+    assert (run.status, flows.calls) == ("waiting", [])
+    rows = (await flows.decide(run, "approve")).output["rows"]
+    assert [row.get("_error_code") for row in rows] == [None, "outcome_unknown", "tool_error", "denied"]
+    assert [each.arguments["id"] for each in flows.calls] == [0, 1, 2, 0]
+
+
+async def test_nothing_that_is_not_faked_is_reached(flows, write):
+    post = {
+        "id": "post",
+        "type": "http",
+        "method": "POST",
+        "url": "http://127.0.0.1:9/",
+        "body": "{{ steps.say.text }}",
+    }
+    write({"id": "say", "type": "agent", "prompt": "Greet {{ input.who }}."}, post, call("last", "get"))
+    for step, output in (("say", lambda prompt: {"text": prompt.upper()}), ("post", {"body": "ok"}), ("last", {})):
+        error = (await flows.run("flow", {"who": "Ada"})).error
+        assert (error.code, error.step) == ("blocked", step)
+        flows.step(step, output)
+    assert flows.calls[-1] == FakeCall("http", "post", {"url": "http://127.0.0.1:9/", "body": "GREET ADA."})
