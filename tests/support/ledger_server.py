@@ -38,6 +38,7 @@ TOOLS = {
     "count": (WRITE, {}),
     "ask": (WRITE, {"id?": "integer"}),
     "spawn": (WRITE, {}),
+    "was_created": (READ, {"id": "integer"}),
 }
 PAGE = 10
 QUESTION = {
@@ -61,6 +62,13 @@ running = set()
 
 def record(event, **fields):
     os.write(ledger, json.dumps({"event": event, "pid": os.getpid(), "time": time.time(), **fields}).encode() + b"\n")
+
+
+def was_created(number):
+    """By the ledger, which outlasts this process and is shared with others."""
+    lines = (options.directory / "ledger.jsonl").read_bytes().splitlines()
+    calls = (json.loads(line) for line in lines if b'"id": %d' % number in line and b'create"' in line)
+    return any(each["event"] == "call" and each["arguments"]["id"] == number for each in calls)
 
 
 def faults(kind):
@@ -162,6 +170,8 @@ async def run(ctx, params, arguments, session):
         case "count":
             counts[session] += 1
             return data({"count": counts[session]})
+        case "was_created":
+            return data({"exists": was_created(arguments["id"])})
         case "ask":
             return await ask(ctx, params, arguments)
         case "spawn":  # Two grandchildren that ignore SIGTERM, one of them outside the process group.
@@ -175,8 +185,11 @@ async def run(ctx, params, arguments, session):
 async def call_tool(ctx, params):
     name, arguments, request = params.name, ctx.params.get("arguments") or {}, ctx.request
     session = request and (request.headers.get("mcp-session-id") or request.query_params.get("session_id"))
-    running.add(mark := object())
     call = {"tool": name, "arguments": arguments, "meta": ctx.params.get("_meta"), "session": session}
+    if fault := take_fault("refuse", name, arguments):
+        record("refused", **call)
+        return text(fault["refuse"], is_error=fault.get("flagged", True))
+    running.add(mark := object())
     record("call", **call, in_flight=len(running), port=request and request.client.port)
     try:
         if take_fault("exit", name, arguments):

@@ -93,7 +93,8 @@ class Ledger(HttpProcess):
         status=503, retry_after=, body=   answer with that HTTP status; the tool does not run unless `ran=True`
         hold=True                         record the call, and hold its reply until `clear_faults()`
         exit=True                         record the call, and exit
-        error="text"                      answer with isError
+        error="text"                      record the call, and answer with isError
+        refuse="text", flagged=False      answer with that text, with isError unless told not to; the tool does not run
         rpc_error=-32602, message="text"  answer with a JSON-RPC error
         garble=True                       record the call, and answer with broken JSON (stdio and streamable HTTP)
         linger=True                       answer, and leave the event stream open
