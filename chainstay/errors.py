@@ -55,6 +55,10 @@ class NoAnswerError(TransientError):
     """The call was sent and may have run, so only a repeatable call may be sent again."""
 
 
+class UnprovenError(ChainstayError):
+    """The call failed, and nothing proves that it had no effect. A write is in doubt; a read is not tried again."""
+
+
 class LoginNeededError(ChainstayError):
     """The call did not run, and will not until a person logs in."""
 
