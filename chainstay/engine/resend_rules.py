@@ -6,7 +6,7 @@ from chainstay import limits
 from chainstay.engine import waits
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.metrics import record_tokens
-from chainstay.errors import ChainstayError, NoAnswerError, QuestionError, TransientError
+from chainstay.errors import ChainstayError, NoAnswerError, QuestionError, TransientError, UnprovenError
 from chainstay.flow.step import CallStep
 from chainstay.json_values import follow, loads, shorten
 from chainstay.protocol.messages import Job, Options
@@ -99,7 +99,7 @@ class ResendRules:
         if entry.get("ran") or (sent and error.code == "too_large"):
             entry["ran"] = True
             self._fail(entry, error.code, f"{error.message} The write itself was made, and will not be sent again.")
-        elif sent and entry["unsafe"] and (isinstance(error, NoAnswerError) or not expected):
+        elif sent and entry["unsafe"] and (isinstance(error, NoAnswerError | UnprovenError) or not expected):
             self._fail(entry, "outcome_unknown", f"{error.message} {_CHECK}")
         elif attempts < self._step.retry.attempts and self._may_pass(error):
             entry["state"] = "new"
