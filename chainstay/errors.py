@@ -1,7 +1,8 @@
 """Expected failures. The class says whether a call may have run; the code is what users see."""
 
+import re
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from typing import Any, Literal
 
 Code = Literal[
@@ -25,6 +26,8 @@ Code = Literal[
     "cancelled",
     "internal",
 ]
+_ALIKE = 0.72
+"""One wrong letter in four still counts; two in six do not."""
 
 
 class ChainstayError(Exception):
@@ -82,10 +85,37 @@ class QuestionError(Exception):
 
 def suggest(name: object, known: Iterable[object], noun: str) -> str:
     """A sentence that offers the nearest of the `known` names, and lists them."""
-    names = [str(each) for each in known]
+    names = list(dict.fromkeys(map(str, known)))
     if not names:
         return f"There are no {noun}."
-    near = get_close_matches(str(name), names, n=3, cutoff=0.6)
-    guess = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+    near = _nearest(str(name), names)
+    guess = f"Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    if near and len(near) == len(names):
+        return guess
     more = f" and {len(names) - 30} more" if len(names) > 30 else ""
-    return f"{guess}Known {noun}: {', '.join(names[:30])}{more}."
+    return f"{guess} Known {noun}: {', '.join(names[:30])}{more}.".lstrip()
+
+
+def _nearest(name: str, names: list[str]) -> list[str]:
+    """The likeliest of the names that a slip of the hand or a forgotten word would turn into `name`."""
+    typed = name[:200].casefold()
+    words = set(re.findall(r"[^\W_]+", typed))
+
+    def likeness(other: str) -> float:
+        meant = other[:200].casefold()
+        if len(typed) == len(meant) > 1:
+            slips = [at for at in range(len(typed)) if typed[at] != meant[at]]
+            if len(slips) == 2 and slips[1] == slips[0] + 1 and sorted(typed) == sorted(meant):
+                return 0.9
+        # A word that both have, such as the `user` of `get_user` and `delete_user`, makes them no more alike.
+        others = set(re.findall(r"[^\W_]+", meant))
+        if words and others and (words <= others or others <= words):
+            return max(_ALIKE, SequenceMatcher(None, typed, meant).ratio())
+        rest = ("".join(sorted(words - others)), "".join(sorted(others - words)))
+        if words & others and SequenceMatcher(None, *rest).ratio() < 0.6:
+            return 0
+        return SequenceMatcher(None, typed, meant).ratio()
+
+    scores = {each: likeness(each) for each in names if each != name}
+    best = max([_ALIKE, *scores.values()])
+    return [each for each, score in scores.items() if score >= best][:3]

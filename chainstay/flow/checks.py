@@ -74,22 +74,23 @@ def _check_templates(
 ) -> Iterator[Problem]:
     for path, text in texts(value, at):
         try:
-            reads = template(text).reads if uses_data(text) else frozenset()
+            reads = template(text).paths if uses_data(text) else frozenset()
         except ChainstayError as error:
             yield Problem(path, error.message)
             continue
-        for name, key in sorted(reads, key=str):
-            if message := _check_read(name, key, names, flow, before):
-                yield Problem(path, message)
+        messages = dict.fromkeys(_check_read(read, names, flow, before) for read in sorted(reads))
+        yield from (Problem(path, message) for message in messages if message)
 
 
-def _check_read(name: str, key: str | None, names: Collection[str], flow: Flow | None, before: Collection[str]) -> str:
+def _check_read(read: tuple[str, ...], names: Collection[str], flow: Flow | None, before: Collection[str]) -> str:
+    name = read[0]
     if name not in names:
         needs = {"row": "`for_each`", "previous": "`repeat`", "error": "`catches`"}.get(name)
         remedy = f"It is seen by the calls of a step with {needs}." if needs else suggest(name, names, "names")
         return f"there is nothing named {name!r} here. {remedy}"
-    if flow is None or key is None:
+    if flow is None or len(read) < 2:
         return ""
+    key = read[1]
     if name == "input" and flow.inputs is not None and key not in flow.inputs and "input" not in _shadowed(names):
         return f"there is no input {key!r}. {suggest(key, flow.inputs, 'inputs')}"
     if name == "steps" and key not in before:
@@ -97,7 +98,15 @@ def _check_read(name: str, key: str | None, names: Collection[str], flow: Flow |
         if key in ids:
             return f"step {key!r} has not ended when this step starts. Move it above this one, or add it to `needs`."
         return f"there is no step {key!r}. {suggest(key, ids, 'steps')}"
-    return ""
+    return _check_output(flow, key, read[2]) if name == "steps" and len(read) > 2 else ""
+
+
+def _check_output(flow: Flow, name: str, key: str) -> str:
+    step = next(step for step in flow.steps if step.id == name)
+    keys = step.output_keys()
+    if keys is None or key in (*keys, "error") or any(each.recover and name in each.catches for each in flow.steps):
+        return ""
+    return f"the output of step {name!r} has no {key!r}. {suggest(key, keys, 'keys')}"
 
 
 def _shadowed(names: Collection[str]) -> list[str]:

@@ -1,12 +1,16 @@
 """How a call's outcome joins its row."""
 
+from collections import Counter
 from typing import Any
 
 from chainstay.flow.step import CallStep
+from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list
 
 MARKERS = ("_success", "_error", "_error_code", "_error_step")
 Cells = dict[str, Any]
+Diverted = Counter[tuple[str, str]]
+"""How many values were meant for the first column and went to the second."""
 
 
 def as_row(item: Any, column: str = "value") -> Cells:
@@ -14,8 +18,9 @@ def as_row(item: Any, column: str = "value") -> Cells:
 
 
 def has_failed(item: Any) -> bool:
-    """Text counts too, since a table that has been through a CSV file is all text."""
-    return isinstance(item, dict) and (item.get("_success") is False or item.get("_success") in ("false", "FALSE"))
+    """Any spelling of false counts, since a table may have been through a CSV file or a spreadsheet."""
+    mark = item.get("_success") if isinstance(item, dict) else None
+    return bool((boolean(mark) if isinstance(mark, str) else mark) == 0)
 
 
 def untouched(item: Any) -> Cells:
@@ -28,15 +33,35 @@ def failed(item: Any, step: str, code: str, message: str) -> Cells:
     return {**as_row(item), "_success": False, "_error": message, "_error_code": code, "_error_step": step}
 
 
-def merged(item: Any, step: CallStep, value: Any) -> Cells:
+def merged(item: Any, step: CallStep, value: Any, diverted: Diverted | None = None) -> Cells:
+    """The row with the value's fields. `diverted` counts each that found its column filled and went to another."""
     row = dict(as_row(item))
-    for name, cell in ({step.into: value} if step.into else as_row(value, step.id)).items():
+    for field, cell in ({step.into: value} if step.into else as_row(value, step.id)).items():
+        if field not in MARKERS and _overwrites(step, field):
+            row[field] = cell
+            continue
+        name = field
         while name in MARKERS or (row.get(name) not in (None, "") and as_text(row[name]) != as_text(cell)):
             name = f"{step.id}_{name}"
         if row.get(name) in (None, ""):
             row[name] = cell
+        if diverted is not None and name != field and field not in MARKERS:
+            diverted[field, name] += 1
     row["_success"] = not has_failed(item)
     return row
+
+
+def _overwrites(step: CallStep, column: str) -> bool:
+    return step.overwrite if isinstance(step.overwrite, bool) else column in step.overwrite
+
+
+def diversion_notes(diverted: Diverted) -> list[str]:
+    """What a step's record says about the values that `merged` diverted."""
+    return [
+        f"{count:,} value{'s' * (count != 1)} differed from the filled column {field!r} and went to {column!r}. "
+        f"To replace such cells, set `overwrite: [{field}]`."
+        for (field, column), count in diverted.items()
+    ]
 
 
 def from_value(step: CallStep, value: Any) -> list[Cells]:

@@ -10,6 +10,10 @@ from chainstay.errors import Code
 from chainstay.flow.connection import Connection
 from chainstay.flow.fields import Condition, Duration, Names, Spec, Text
 
+TABLE_OUTPUTS = ("rows", "succeeded", "failed", "skipped", "remembered")
+"""The keys of the output of a step with `for_each`."""
+_ROW_FIELDS = {"concurrency", "where", "mode", "into", "overwrite", "first_only", "include_failed"}
+
 
 class Retry(Spec):
     """How a call that may pass next time is tried again."""
@@ -47,6 +51,8 @@ class Step(Spec):
 
     activity: ClassVar[str]
     """The name of its Temporal activity, and for a built-in type the module in `chainstay.activities`."""
+    outputs: ClassVar[tuple[str, ...] | None] = None
+    """The keys of one call's output, to which `check` holds the templates that read it. None if they are not known."""
     instant: ClassVar[bool] = False
     """It only computes, so it always runs as a local activity."""
     spends_tokens: ClassVar[bool] = False
@@ -95,6 +101,10 @@ class Step(Spec):
             raise ValueError("a step that has `catches` stands outside the order, so it takes no `needs` or `after`")
         return self
 
+    def output_keys(self) -> tuple[str, ...] | None:
+        """The keys of the step's output when it succeeds, or None if only a run can tell."""
+        return self.outputs
+
     def value(self, output: Any) -> Any:
         """The part of its output that `select`, `repeat` and rows work on."""
         return output["result"]
@@ -139,6 +149,8 @@ class CallStep(Step):
     """How values join the table. Under `replace` and `append` a list becomes rows."""
     into: str | None = None
     """Merge the value as this one column."""
+    overwrite: bool | Names = False
+    """`true`, or a list of columns: `merge` replaces those filled cells instead of adding a column for the value."""
     first_only: bool = False
     """Make one call, with the first row as `row`, and map it onto the whole table."""
     once: str | None = None
@@ -150,10 +162,17 @@ class CallStep(Step):
 
     @model_validator(mode="after")
     def _row_fields(self) -> Self:
-        stray = self.model_fields_set & {"concurrency", "where", "mode", "into", "first_only", "include_failed"}
+        stray = self.model_fields_set & _ROW_FIELDS
         if stray and self.for_each is None:
             raise ValueError(f"`{min(stray)}` has no effect without `for_each`")
+        if "overwrite" in stray and self.mode != "merge":
+            raise ValueError(f"`overwrite` has no effect under `mode: {self.mode}`")
         return self
+
+    def output_keys(self) -> tuple[str, ...] | None:
+        if self.for_each is not None:
+            return TABLE_OUTPUTS
+        return (*self.outputs, "rows") if self.outputs and self.repeat else self.outputs
 
     def templates(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
         yield from super().templates()

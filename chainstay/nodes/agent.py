@@ -65,6 +65,7 @@ class Agent(ClaudeStep):
     """
 
     activity = "agent"
+    outputs = ("text", "data", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
     default_timeout = 600
     verbatim = ("tools", "output_schema")
     standalone = ("prompt", "system", "connections", "model", "max_tokens", "max_steps", "account", "output_schema")

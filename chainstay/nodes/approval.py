@@ -8,6 +8,7 @@ class Approval(MessageStep):
     """Waits for a person; a denial fails the step with `denied`. Output: `approved`, `by` and `reason`."""
 
     activity = "approval"
+    outputs = ("approved", "by", "reason")
     verbatim = ("notify",)
 
     type: Literal["approval"] = "approval"

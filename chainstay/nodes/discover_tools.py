@@ -7,6 +7,7 @@ class DiscoverTools(McpStep):
     """Lists the tools that a connection allows. Output: `tools`."""
 
     activity = "discover_tools"
+    outputs = ("tools",)
     standalone = ("connection", "filter")
 
     type: Literal["discover_tools"] = "discover_tools"

@@ -8,6 +8,7 @@ class Http(CallStep):
     """Makes an HTTP request, for 30 s unless `timeout` says otherwise. Output: `status`, `headers` and `body`."""
 
     activity = "http"
+    outputs = ("status", "headers", "body")
 
     type: Literal["http"] = "http"
     method: str = "GET"

@@ -7,5 +7,6 @@ class Log(MessageStep):
     """Shows a message to whoever watches the run, and in the worker's log. Output: `message`."""
 
     activity = "log"
+    outputs = ("message",)
 
     type: Literal["log"] = "log"

@@ -7,6 +7,7 @@ class McpCall(McpStep):
     """Calls one tool. Output: `result` (the structured content, or else the text, parsed if JSON) and `content`."""
 
     activity = "mcp_call"
+    outputs = ("result", "content")
     standalone = ("connection", "tool", "arguments")
 
     type: Literal["mcp_call"] = "mcp_call"

@@ -52,6 +52,7 @@ class McpMessage(ClaudeStep):
     """
 
     activity = "mcp_message_stream"
+    outputs = ("text", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
     standalone = (
         *("prompt", "system", "connections", "model", "max_tokens", "max_steps"),
         *("stream", "include_raw", "account"),

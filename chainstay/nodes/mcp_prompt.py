@@ -7,6 +7,7 @@ class McpPrompt(McpStep):
     """Gets one of a server's prompts. Output: `result` (its `messages` and `description`) and their `text`."""
 
     activity = "mcp_prompt"
+    outputs = ("result", "text")
 
     type: Literal["mcp_prompt"] = "mcp_prompt"
     prompt: str

@@ -7,6 +7,7 @@ class McpResource(McpStep):
     """Reads a resource. Output: `result` (one text, parsed if JSON; otherwise the contents) and `contents`."""
 
     activity = "mcp_resource"
+    outputs = ("result", "contents")
 
     type: Literal["mcp_resource"] = "mcp_resource"
     uri: str

@@ -8,6 +8,7 @@ class ReadTable(Step):
     """Reads a CSV, TSV, xlsx, JSON or JSON Lines file. Output: `rows`."""
 
     activity = "read_table"
+    outputs = ("rows",)
 
     type: Literal["read_table"] = "read_table"
     path: str

@@ -9,6 +9,7 @@ class Script(CallStep):
     """Runs JavaScript with no I/O, for 10 s unless `timeout` says otherwise. Output: `result`."""
 
     activity = "script"
+    outputs = ("result",)
     verbatim = ("javascript",)
 
     type: Literal["script"] = "script"

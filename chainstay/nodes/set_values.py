@@ -1,10 +1,11 @@
 from typing import Any, Literal
 
+from chainstay.flow.fields import Names
 from chainstay.flow.step import CallStep
 
 
 class SetValues(CallStep):
-    """Names values, or with `for_each` adds columns. Output: the values."""
+    """Names values, or with `for_each` sets columns. Output: the values."""
 
     activity = "set_values"
     instant = True
@@ -12,6 +13,12 @@ class SetValues(CallStep):
     type: Literal["set"] = "set"
     values: dict[str, Any] | str
     """Values and templates, or one template."""
+    overwrite: bool | Names = True
+    """`false`, or a list of the only columns whose filled cells it replaces."""
+
+    def output_keys(self) -> tuple[str, ...] | None:
+        as_written = self.for_each is None and not self.select and not self.repeat
+        return tuple(self.values) if as_written and isinstance(self.values, dict) else super().output_keys()
 
     def value(self, output: Any) -> Any:
         return output

@@ -7,6 +7,7 @@ class SubFlow(CallStep):
     """Runs another flow from the same folder, as a child workflow. Output: `result`."""
 
     activity = "sub_flow"
+    outputs = ("result",)
     instant = True
     verbatim = ("flow",)
 

@@ -10,6 +10,7 @@ class Wait(Step):
     """Waits on a durable timer. Output: `seconds`."""
 
     activity = "wait"
+    outputs = ("seconds",)
     instant = True
 
     type: Literal["wait"] = "wait"

@@ -7,6 +7,7 @@ class WriteTable(Step):
     """Writes a CSV, TSV, xlsx, JSON or JSON Lines file, atomically. Output: `path`."""
 
     activity = "write_table"
+    outputs = ("path",)
 
     type: Literal["write_table"] = "write_table"
     path: str

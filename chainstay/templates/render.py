@@ -71,10 +71,15 @@ class Template:
     @cached_property
     def reads(self) -> frozenset[tuple[str, str | None]]:
         """Each name that it uses, with the key looked up in it where that is written out."""
+        return frozenset((path[0], path[1] if len(path) > 1 else None) for path in self.paths)
+
+    @cached_property
+    def paths(self) -> frozenset[tuple[str, ...]]:
+        """Each name that it uses, followed by as many keys as are written out."""
         self._compiled  # noqa: B018  (an unknown filter only shows when compiling)
         tree = _TEXT.parse(self.source)
         names = meta.find_undeclared_variables(tree) - set(_TEXT.globals)
-        return frozenset(read for read in _reads(tree) if read[0] in names)
+        return frozenset(path for path in _paths(tree) if path[0] in names)
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -107,16 +112,16 @@ def _joined(compiled: jinja2.Template, scope: Scope) -> str:
     return "".join(parts)
 
 
-def _reads(node: nodes.Node) -> Iterator[tuple[str, str | None]]:
+def _paths(node: nodes.Node) -> Iterator[tuple[str, ...]]:
     if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
         children = [node.node.node, *node.iter_child_nodes(exclude=("node",))]
     elif path := path_of(node):
-        yield path[0], str(path[1]) if len(path) > 1 else None
+        yield tuple(map(str, path))
         return
     else:
         children = list(node.iter_child_nodes())
     for child in children:
-        yield from _reads(child)
+        yield from _paths(child)
 
 
 template = lru_cache(maxsize=20_000)(Template)
