@@ -7,8 +7,11 @@ import pytest
 
 from chainstay.clients.claude.client import Account, Claude
 from chainstay.clients.claude.models import DEFAULT_MODEL
+from chainstay.clients.claude.reply import RefusedError
 from chainstay.clients.claude.tools import ConnectorServer, connector_fields, tool_result
+from chainstay.clients.claude.turn import take_turn
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
+from tests.support.claude_pictures import picture
 from tests.support.claude_script import (
     CUT,
     EARLY_END,
@@ -107,7 +110,7 @@ async def test_the_connector_calls_allowed_tools_and_resumes_a_pause(send, ledge
         (status(402), ChainstayError, "model_error", "budget"),
         (status(403), ChainstayError, "auth", "not allowed"),
         (status(404), ChainstayError, "model_error", "no such model"),
-        (status(413), ChainstayError, "too_large", "too large"),
+        (status(413), RefusedError, "too_large", "too large"),
         (status(429, error_code="enforced_spend_limit_reached"), ChainstayError, "model_error", "budget"),
         (status(429, retry_after=7), NotRunError, "rate_limited", "rate limit"),
         (status(500), NotRunError, "model_error", "internal error"),
@@ -165,7 +168,6 @@ async def test_connector_problems_say_what_to_do_and_show_no_secret(send, ledger
         (reply(half_tool_use("add", {"a": 1, "b": 2}), stop="max_tokens"), "`max_tokens`"),
         (reply("Hi", stop="model_context_window_exceeded"), "context window"),
         (reply(stop="refusal"), "refused"),
-        (reply("{", stop="schema_enforcement_failed"), "schema"),
         (reply("Hi", stop="something_new"), "something_new"),
     ],
 )
@@ -174,6 +176,26 @@ async def test_a_reply_that_is_not_whole_fails_and_still_counts_its_tokens(send,
         error = await failure(send(fake, stream=stream))
     assert (type(error), error.code, error.details["usage"]["output_tokens"]) == (ChainstayError, "model_error", 5)
     assert words in error.message
+
+
+@both_ways
+async def test_a_reply_that_broke_the_schema_may_be_asked_for_again_unless_a_tool_ran(send, ledger, stream):
+    stop = "schema_enforcement_failed"
+    script = [reply("{", stop=stop), reply(mcp_use("crm", "put", {"id": 1}), stop=stop)]
+    with FakeClaude(script, routes={URL: ledger.url}) as fake:
+        errors = [await failure(send(fake, stream=stream, **crm())) for _ in script]
+    assert [type(error) for error in errors] == [NotRunError, ChainstayError]
+    assert errors[0].details["usage"]["output_tokens"] == 5
+
+
+async def test_an_image_that_the_api_refuses_is_left_out_of_the_next_request(send):
+    with FakeClaude([reply(tool_use("look", {})), status(400, "Could not process image"), "Done"]) as fake:
+        content = (await send(fake)).message["content"]
+        body = {"model": DEFAULT_MODEL, "max_tokens": 9, "messages": [ASK, {"role": "assistant", "content": content}]}
+        said = [tool_result(content[-1]["id"], [picture()])]
+        settings = {"tokens_used": 0, "max_tool_result": 9, "schema": None, "schema_in_words": False}
+        taken = await take_turn(lambda request: send(fake, **request), body, said, **settings)
+    assert (taken.reply.text, [block["type"] for block in taken.said[0]["content"]]) == ("Done", ["text"])
 
 
 async def test_half_a_tool_call_is_never_returned(send):

@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+from datetime import date
 
 import jsonschema_rs
 import pytest
@@ -6,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chainstay.clients.claude.models import resolve_model
+from chainstay.clients.claude.retirements import retirement_dates
 from chainstay.clients.claude.tools import (
     ConnectorServer,
     api_names,
@@ -25,7 +29,7 @@ TEXT = {"type": "string"}
     ("name", "model", "retired"),
     [
         (None, "claude-sonnet-5-6", False),
-        ("Claude Opus 4.5", "claude-opus-4-5", False),
+        ("Claude Opus 4.6", "claude-opus-4-6", False),
         ("Claude Opus 4", "claude-opus-5-6", True),
         (" claude  SONNET 4.5", "claude-sonnet-5-6", True),
         ("ClaudeSonnet4", "claude-sonnet-5-6", True),
@@ -45,6 +49,22 @@ TEXT = {"type": "string"}
 def test_models(name, model, retired):
     resolved, note = resolve_model(name)
     assert (resolved, note is not None) == (model, retired)
+
+
+@pytest.mark.parametrize("name", ["Claude Opus 4.5", "claude-opus-4-5", "claude-opus-4-5-20251101"])
+def test_a_model_is_replaced_from_the_day_that_it_retires(name):
+    model, note = resolve_model(name, date(2027, 1, 21))
+    assert (model.startswith("claude-opus-4-5"), "retires on 2027-01-22" in note) == (True, True)
+    model, note = resolve_model(name, date(2027, 1, 22))
+    assert (model, "is retired" in note) == ("claude-opus-5-6", True)
+
+
+def test_the_dates_are_the_sdks_and_are_read_without_importing_it():
+    from anthropic.resources.messages.messages import DEPRECATED_MODELS
+
+    assert retirement_dates().keys() == DEPRECATED_MODELS.keys()
+    code = "import sys, chainstay.clients.claude.models as m; m.resolve_model(None); print('anthropic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
 
 
 @pytest.mark.parametrize("name", [" ", "Custom Model"])
@@ -138,7 +158,7 @@ def test_no_block_of_a_result_is_lost():
     content = [
         image,
         {"type": "text", "text": " "},
-        {**image, "mimeType": "image/svg+xml"},
+        {"type": "resource", "resource": {"uri": "a.pdf", "blob": "aGk=", "mimeType": "application/pdf"}},
         {"type": "audio", "mimeType": "audio/wav", "data": "aGk="},
         {"type": "resource", "resource": {"uri": "note://a", "text": "Inside"}},
         {"type": "resource_link", "uri": "note://b", "name": "b"},
@@ -146,7 +166,7 @@ def test_no_block_of_a_result_is_lost():
     ]
     shown, *described = tool_result("id", content, structured={"n": 1})["content"]
     assert shown["source"] == {"type": "base64", "media_type": "image/png", "data": "aGk="}
-    expected = ["image/svg+xml", "audio/wav, 2 bytes", "Inside", "note://b", "novelty", '{"n": 1}']
+    expected = ["a.pdf", "application/pdf", "audio/wav, 2 bytes", "Inside", "note://b", "novelty", '{"n": 1}']
     assert all(words in block["text"] for words, block in zip(expected, described, strict=True))
     assert [block["type"] for block in tool_result("id", [image], is_error=True)["content"]] == ["text"]
 

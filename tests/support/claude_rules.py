@@ -1,10 +1,13 @@
 """The documented rules of the Messages API, which the stand-in in claude_server.py holds every request to."""
 
+import base64
 import hashlib
 import json
 import re
+from io import BytesIO
 
 import jsonschema_rs
+from PIL import Image
 
 VERSION = "2026-10-21"
 CONNECTOR_BETAS = {"mcp-client-2025-11-20", "mcp-client-2026-09-15", "mcp-client-2026-11-21"}
@@ -21,6 +24,7 @@ FIELDS |= {"output_config", "cache_control", "stop_sequences", "metadata", "serv
 BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"}
 BOUNDS |= {"maxItems", "uniqueItems", "minProperties", "maxProperties", "oneOf", "not"}
 IMAGE_TYPES = {"image/jpeg", "image/png", "image/gif", "image/webp"}
+EFFORTS = {"low", "medium", "high", "xhigh", "max"}
 
 
 class Rejected(Exception):
@@ -54,7 +58,7 @@ def signature(body, before, thinking):
     return hashlib.sha256(json.dumps(bound, sort_keys=True).encode()).hexdigest()
 
 
-def check_request(headers, body, *, api_key, models, paused, thought_before):
+def check_request(headers, body, *, api_key, models, paused, thought_before, window=None):
     need(headers.get("authorization") == f"Bearer {api_key}", "invalid bearer token", 401)
     need(headers.get("anthropic-version") == VERSION, f"anthropic-version: must be {VERSION}")
     for name in body:
@@ -66,6 +70,9 @@ def check_request(headers, body, *, api_key, models, paused, thought_before):
     need(not forced, "tool_choice: forced tool use is not supported by this model")
     need(isinstance(body.get("system", ""), str | list), "system: must be text or a list of blocks")
     _check_messages(body, paused, thought_before)
+    check_size(body, window)
+    need(body.get("output_config", {}).keys() <= {"format", "effort"}, "output_config: Extra inputs are not permitted")
+    need(body.get("output_config", {}).get("effort", "high") in EFFORTS, "output_config.effort: not a known level")
     marked = [body, *body.get("tools", []), *blocks_of(body.get("system", []))]
     marked += [block for _, block in transcript(body["messages"])]
     need(sum("cache_control" in each for each in marked) <= 4, "A maximum of 4 blocks may have cache_control")
@@ -74,6 +81,37 @@ def check_request(headers, body, *, api_key, models, paused, thought_before):
     if output := body.get("output_config", {}).get("format"):
         need(output.get("type") == "json_schema", "output_config.format.type: must be json_schema")
         check_strict_schema(output.get("schema"))
+
+
+def leaves(body):
+    for _, block in transcript(body["messages"]):
+        yield from blocks_of(block.get("content") or []) if block.get("type") == "tool_result" else [block]
+
+
+def check_size(body, window=None):
+    """The limits on a whole conversation. ASCII counts as a token for three characters, and other text as far more."""
+    images = [block["source"] for block in leaves(body) if block["type"] == "image"]
+    need(len(images) <= 100, f"too many images and documents: {len(images)} + 0 > 100")
+    most = 2000 if len(images) > 20 else 8000
+    tokens = 0
+    for image in (_picture(source) for source in images if source["type"] == "base64"):
+        need(max(image.size) <= most, f"At least one of the image dimensions exceed max allowed size: {most} pixels")
+        tokens += min(image.width * image.height // 750, 4784)
+    for text in (block["text"] for block in leaves(body) if block["type"] == "text"):
+        plain = len(text.encode("ascii", "ignore"))
+        tokens += plain // 3 + len(text.encode()) - plain
+    window = window or (200_000 if body["model"].endswith("4-5") else 1_000_000)
+    need(tokens <= window, f"prompt is too long: {tokens} tokens > {window} maximum")
+
+
+def _picture(source):
+    try:
+        image = Image.open(BytesIO(base64.b64decode(source["data"], validate=True)))
+        image.load()
+    except (OSError, ValueError):
+        raise Rejected("Could not process image") from None
+    need(image.get_format_mimetype() == source["media_type"], "Image does not match the provided media type")
+    return image
 
 
 def _check_messages(body, paused, thought_before):
@@ -89,7 +127,7 @@ def _check_messages(body, paused, thought_before):
     unanswered, seen, signatures, previous = set(), set(), set(), None
     for index, (role, block) in enumerate(pairs):
         kind = block.get("type")
-        _check_block(block)
+        check_block(block)
         if kind == "tool_result":
             need(role == "user" and block["tool_use_id"] in unanswered, "tool_result: no matching tool_use before it")
             unanswered.remove(block["tool_use_id"])
@@ -110,18 +148,19 @@ def _check_messages(body, paused, thought_before):
     need(not unanswered, f"tool_use ids were found without tool_result blocks right after: {unanswered}")
 
 
-def _check_block(block):
+def check_block(block):
     if block.get("type") == "text":
+        need(not re.search("[\ud800-\udfff]", block["text"]), "The request body is not valid JSON: no low surrogate")
         need(block["text"].strip(), "text content blocks must contain non-whitespace text")
         need(block.keys() <= {"type", "text", "citations", "cache_control"}, "text: Extra inputs are not permitted")
-    elif block.get("type") == "image":
+    elif block.get("type") == "image" and block["source"]["type"] == "base64":
         need(block["source"]["media_type"] in IMAGE_TYPES, "image.source.media_type: not supported")
         need(0 < len(block["source"]["data"]) <= 5 * 1024 * 1024, "image: must be between 1 byte and 5 MB")
     elif block.get("type") == "tool_result":
         kinds = {"text"} if block.get("is_error") else {"text", "image", "document"}
         for inner in blocks_of(block.get("content") or []):
             need(inner.get("type") in kinds, f"tool_result.content: must be one of {sorted(kinds)}")
-            _check_block(inner)
+            check_block(inner)
 
 
 def _check_tools(tools):
@@ -173,11 +212,19 @@ def check_input_schema(schema):
 def check_strict_schema(schema):
     """The rules for structured output and for strict tools."""
     _check_draft(schema)
+    counts = {"optional": 0, "unions": 0}
 
     def visit(start, trail):
         for node in subschemas({key: value for key, value in start.items() if key not in ("$defs", "definitions")}):
             need(not node.keys() & BOUNDS, f"schema: {sorted(node.keys() & BOUNDS)} is not supported")
             need(node.get("minItems", 0) <= 1, "schema: minItems above 1 is not supported")
+            need(not {"anyOf", "type"} <= node.keys(), "schema: For 'anyOf', 'type' is not supported")
+            need(node.keys() & {"type", "anyOf", "allOf", "enum", "const", "$ref"}, "schema: type is missing")
+            need(node.get("enum") != [], "schema: Enum must be a non-empty array")
+            literals = [*node.get("enum", ()), node.get("const")]
+            need(not any(isinstance(each, dict | list) for each in literals), "schema: Enum has a complex type")
+            counts["optional"] += len(node.get("properties", {}).keys() - set(node.get("required", ())))
+            counts["unions"] += "anyOf" in node or isinstance(node.get("type"), list)
             if "object" in node.get("type", ""):
                 need(node.get("additionalProperties") is False, "schema: additionalProperties must be false")
             if reference := node.get("$ref"):
@@ -185,6 +232,8 @@ def check_strict_schema(schema):
                 visit(_target(schema, reference), {*trail, reference})
 
     visit(schema, {"#"})
+    need(counts["optional"] <= 24, "Schemas contains too many optional parameters")
+    need(counts["unions"] <= 16, "Schemas contains too many parameters with union types")
 
 
 def _check_connector(headers, body):

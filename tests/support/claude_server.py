@@ -25,7 +25,7 @@ order, streamed if the request asks for that:
 `reply` also takes `stop` ("max_tokens", "pause_turn", "refusal"...), `delay` and `usage` (10 tokens in, 5 out).
 
 The connector takes only https URLs, so `routes={"https://crm.example/mcp": ledger.url}` says where each really is; any
-other is unreachable. `models` adds custom ids to the current ones.
+other is unreachable. `models` adds custom ids to the current ones, and `window` sets their context window in tokens.
 """
 
 import itertools
@@ -53,8 +53,8 @@ ERROR_TYPES = {
 
 
 class FakeClaude:
-    def __init__(self, script, *, routes=None, api_key="made-up-key", models=()):
-        self.api_key, self.models, self.routes = api_key, models, routes or {}
+    def __init__(self, script, *, routes=None, api_key="made-up-key", models=(), window=None):
+        self.api_key, self.models, self.routes, self.window = api_key, models, routes or {}, window
         self.requests, self.headers, self.rejections = [], [], []
         self.paused, self.thought_before = [], {}
         self.ids = itertools.count(1)
@@ -84,7 +84,7 @@ class FakeClaude:
             self.requests.append(body)
             self.headers.append(headers)
         need(path.partition("?")[0] == "/v1/messages", "Not found", 404)
-        known = {"paused": self.paused, "thought_before": self.thought_before}
+        known = {"paused": self.paused, "thought_before": self.thought_before, "window": self.window}
         try:
             check_request(headers, body, api_key=self.api_key, models=self.models, **known)
         except (AttributeError, KeyError, TypeError) as error:

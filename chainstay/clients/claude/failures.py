@@ -8,7 +8,7 @@ from typing import Any
 import anthropic
 import httpx2
 
-from chainstay.clients.claude.reply import Json, Reply
+from chainstay.clients.claude.reply import Fault, Json, RefusedError, Reply
 from chainstay.clients.retry_after import retry_after
 from chainstay.errors import ChainstayError, Code, NoAnswerError, NotRunError
 
@@ -44,6 +44,11 @@ _MCP_REFUSED = re.compile(r"(authenticat|authoriz).*MCP server|MCP server.*(401|
 _MCP_UNREACHED = re.compile(
     r"(connect(ion|ing)?\b|communicat|reach).*MCP server|MCP server.*(unreachable|unavailable|timed out)", re.IGNORECASE
 )
+_FAULTS: dict[Fault, re.Pattern[str]] = {
+    "schema": re.compile(r"output_(config\.)?format|(?<!input_)schema|grammar", re.IGNORECASE),
+    "length": re.compile(r"prompt is too long|exceeds? (the )?context|too many total text bytes", re.IGNORECASE),
+    "image": re.compile(r"\bimage", re.IGNORECASE),
+}
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
@@ -97,7 +102,11 @@ class Attempt:
         passing = status in (408, 409, 429) or status >= 500
         if passing and not spent and error.response.headers.get("x-should-retry") != "false":
             return NotRunError(code, message, retry_after=wait, details=details)
-        return ChainstayError(code, message, details=details)
+        failure = ChainstayError(code, message, details=details)
+        if status == 413:
+            return RefusedError(failure, "length")
+        faults = [fault for fault, wording in _FAULTS.items() if status == 400 and wording.search(said)]
+        return RefusedError(failure, faults[0]) if faults else failure
 
     def _meaning(self, status: int, said: str) -> tuple[Code, str, str]:
         if status in (400, 424) and self._servers():

@@ -1,7 +1,9 @@
 """Turns what a user calls a model into the id that the API takes."""
 
 import re
+from datetime import UTC, date, datetime
 
+from chainstay.clients.claude.retirements import retirement_dates
 from chainstay.errors import ChainstayError
 
 CURRENT = {
@@ -13,6 +15,7 @@ CURRENT = {
 }
 DEFAULT_MODEL = CURRENT["sonnet"]
 
+# The SDK gives a date only until a model has gone.
 _RETIRED = {
     "opus": {"3", "4", "4-1"},
     "sonnet": {"3", "3-5", "3-7", "4", "4-5"},
@@ -26,11 +29,9 @@ _NAME = re.compile(
 )
 
 
-def resolve_model(name: str | None) -> tuple[str, str | None]:
-    """The id for a label such as "Claude Sonnet 4" or for an id, and a note if a retired model was replaced."""
-    if name is None:
-        return DEFAULT_MODEL, None
-    name = name.strip()
+def resolve_model(name: str | None, today: date | None = None) -> tuple[str, str | None]:
+    """The id for a label such as "Claude Sonnet 4" or for an id, and a note if the model is or will be retired."""
+    name = DEFAULT_MODEL if name is None else name.strip()
     plain = " ".join(name.lower().split())
     if plain.replace(" ", "") in ("", "custommodel"):
         raise ChainstayError(
@@ -42,7 +43,14 @@ def resolve_model(name: str | None) -> tuple[str, str | None]:
         return name, None
     family = match["family"]
     version = re.sub(r"\D", "-", match["before"] or match["after"] or "").removesuffix("-0")
-    if version in _RETIRED.get(family, ()):
-        return CURRENT[family], f"{name} is retired, so {CURRENT[family]} runs in its place."
     is_label = version and not re.search("[_-]", plain)
-    return (f"claude-{family}-{version}" if is_label else name), None
+    model = f"claude-{family}-{version}" if is_label else name
+    retires = retirement_dates().get(model) or retirement_dates().get(f"claude-{family}-{version}")
+    if version in _RETIRED.get(family, ()) or (retires and retires <= (today or datetime.now(UTC).date())):
+        return CURRENT[family], f"{name} is retired, so {CURRENT[family]} runs in its place."
+    return model, f"{name} retires on {retires}. From then {CURRENT[family]} runs in its place." if retires else None
+
+
+def context_window(model: str) -> int:
+    """In tokens, for a request and its reply together."""
+    return 200_000 if re.search(r"(haiku|opus)-4-5", model) else 1_000_000

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from chainstay.errors import ChainstayError
+from chainstay.errors import ChainstayError, NotRunError
 
 Json = dict[str, Any]
 
@@ -20,8 +20,18 @@ _NOT_WHOLE = {
         "Shorten the prompt, or use tools that return less."
     ),
     "refusal": "Claude refused the request. Reword the prompt.",
-    "schema_enforcement_failed": "Claude could not fit its reply to the schema. Simplify the schema.",
+    "schema_enforcement_failed": "Claude could not fit its reply to the schema. Try again, or simplify the schema.",
 }
+
+Fault = Literal["schema", "image", "length"]
+
+
+class RefusedError(ChainstayError):
+    """The API refused a request for a `fault` that another form of the request may not have."""
+
+    def __init__(self, error: ChainstayError, fault: Fault) -> None:
+        super().__init__(error.code, error.message, details=error.details)
+        self.fault = fault
 
 
 @dataclass(frozen=True)
@@ -105,7 +115,9 @@ class Assembly:
             problem += f" These tools may have run already: {', '.join(dict.fromkeys(reply.connector_calls))}."
         ran = {"tools": reply.connector_calls} if reply.connector_calls else {}
         details = {"usage": reply.usage, "stop_reason": reply.stop_reason, **ran}
-        raise ChainstayError("model_error", problem, details=details)
+        # Anthropic's advice for this stop reason is to send the request again.
+        may_pass = reply.stop_reason == "schema_enforcement_failed" and not reply.connector_calls
+        raise (NotRunError if may_pass else ChainstayError)("model_error", problem, details=details)
 
     def _extend(self, block: Json, fragments: list[str], delta: Json) -> None:
         match delta["type"]:

@@ -1,12 +1,12 @@
 """Presents MCP servers, tools and results in the forms that Claude's API accepts."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from chainstay import limits
 from chainstay.clients.claude.names import fingerprinted, is_plain, readable
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tool_schemas import api_schema, original_arguments
@@ -14,7 +14,7 @@ from chainstay.exact_json import parsed_or_text
 
 __all__ = ["ConnectorServer", "api_names", "api_schema", "connector_fields", "original_arguments", "tool_result"]
 
-_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ def api_names(tools: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
 
 
 def tool_result(tool_use_id: str, content: Iterable[Json], *, structured: Any = None, is_error: bool = False) -> Json:
-    """The `tool_result` block for an MCP result, given its `content` blocks as they are written on the wire."""
+    """The whole `tool_result` block for an MCP result, given its `content` blocks as they are written on the wire.
+
+    `fit_results` makes it one that can be sent.
+    """
     content = list(content)
     # The API takes only text in an error, and refuses text that is blank.
     blocks = [block for each in content for block in _blocks(each, images=not is_error)]
@@ -107,12 +110,12 @@ def _blocks(block: Json, *, images: bool) -> list[Json]:
 
 
 def _binary(kind: str, media_type: object, data: str, *, images: bool) -> Json:
-    media_type = str(media_type or "of unknown type").lower().replace("image/jpg", "image/jpeg")
-    if images and media_type in _IMAGE_TYPES and 0 < len(data) <= limits.CLAUDE_IMAGE_BYTES:
+    media_type = str(media_type or "of unknown type").lower()
+    if images and (kind == "image" or media_type.startswith("image/")):
         return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
     size = len(data.rstrip("=")) * 3 // 4
     return _text(f"[The tool returned {kind} content ({media_type}, {size} bytes) that cannot be shown here.]")
 
 
 def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": _HALF_CHARACTER.sub("\N{REPLACEMENT CHARACTER}", text)}

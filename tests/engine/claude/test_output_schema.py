@@ -16,6 +16,14 @@ LEAVES = [
     ({"type": "object"}, {"free": 1}),
     ({"type": "object", "additionalProperties": {"type": "integer"}}, {"free": 1}),
     ({}, [1]),
+    ({"enum": [{"a": 1}, 2]}, {"a": 1}),
+    ({"const": [1]}, [1]),
+    ({"type": ["string", "null"], "enum": ["a", None]}, None),
+    ({"type": "string", "oneOf": [{"const": "a"}, {"const": "b"}]}, "a"),
+    ({"properties": {"a": {"type": "null"}}, "anyOf": [{"properties": {"b": {"type": "null"}}}]}, {"a": None}),
+    ({"$ref": "#/$defs/name", "description": "Whose."}, "Ada"),
+    ({"properties": {f"p{n}": {"type": "string"} for n in range(13)}}, {}),
+    ({"properties": {f"p{n}": {"type": ["string", "null"]} for n in range(9)}}, {}),
 ]
 
 
@@ -40,6 +48,15 @@ def test_a_schema_is_made_strict_or_else_put_in_words(pair):
         assert jsonschema_rs.is_valid(strict, value)
     else:
         assert "JSON Schema" in body["system"]
+
+
+@pytest.mark.parametrize(("kind", "required", "most"), [("string", False, 24), (["string", "null"], True, 16)])
+def test_optional_fields_and_unions_are_strict_up_to_the_apis_limits(kind, required, most):
+    def is_strict(count):
+        properties = {f"p{n}": {"type": kind} for n in range(count)}
+        return "output_config" in with_schema({}, {"properties": properties, "required": list(properties) * required})
+
+    assert (is_strict(most), is_strict(most + 1)) == (True, False)
 
 
 @pytest.mark.parametrize("reference", ["#", "#/$defs/missing"])
