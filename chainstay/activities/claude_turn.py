@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from chainstay.clients.claude.output_schema import read_answer, with_schema
+from chainstay.clients.claude.output_schema import read_answer
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tools import tool_result
+from chainstay.clients.claude.turn import take_turn
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.claude.conversation import (
     Conversation,
@@ -74,18 +75,26 @@ class _Turn:
         said = [self._result(call, heard.get(index)) for index, call in enumerate(last.calls)]
         if misfit := earlier and self._is_final(last) and self._misfit(last):
             said = [{"type": "text", "text": f"That answer does not fit the schema. {misfit} Give it again."}]
-        body = self._opening.prompt.body(later_messages(earlier, said))
+        body = self._opening.prompt.body(later_messages(earlier, []))
         if self._opening.tools:
             body |= {"tools": self._opening.tools, "cache_control": {"type": "ephemeral"}}
-        if self._schema is not None:
-            body = with_schema(body, self._schema)
         account = await find_account(self._owner, self._context)
-        reply = await ask(self._owner, self._context, account, body, self._stream)
+        taken = await take_turn(
+            lambda request: ask(self._owner, self._context, account, request, self._stream),
+            body,
+            said,
+            tokens_used=sum(last.reply.usage.values()),
+            max_tool_result=self._opening.prompt.max_tool_result,
+            schema=self._schema,
+            schema_in_words=last.schema_in_words,
+        )
         doubted = [call["name"] for index, call in enumerate(last.calls) if self._in_doubt(call, heard.get(index))]
         return Exchange(
-            said=said,
-            message=reply.message,
-            events=reply.events,
+            said=taken.said,
+            whole=[] if said == taken.said else said,
+            message=taken.reply.message,
+            events=taken.reply.events,
+            schema_in_words=taken.schema_in_words,
             wrote=self._place.wrote,
             doubted=sorted({*last.doubted, *doubted}),
             corrected=last.corrected or bool(misfit),

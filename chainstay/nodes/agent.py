@@ -68,9 +68,14 @@ class Agent(ClaudeStep):
     outputs = ("text", "data", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
     default_timeout = 600
     verbatim = ("tools", "output_schema")
-    standalone = ("prompt", "system", "connections", "model", "max_tokens", "max_steps", "account", "output_schema")
+    standalone = (
+        *("prompt", "system", "connections", "model", "max_tokens", "max_steps"),
+        *("effort", "max_tool_result", "account", "output_schema"),
+    )
 
     type: Literal["agent"] = "agent"
+    max_tokens: Annotated[int, Field(ge=1)] | str = 32_000
+    """The most tokens in one reply, its thinking included."""
     tools: list[Tool] = []
     """Its own tools: `http`, `script` or `flow` steps, each with a `description` and `inputs`."""
     output_schema: dict[str, Any] | None = None

@@ -55,7 +55,7 @@ class McpMessage(ClaudeStep):
     outputs = ("text", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
     standalone = (
         *("prompt", "system", "connections", "model", "max_tokens", "max_steps"),
-        *("stream", "include_raw", "account"),
+        *("effort", "max_tool_result", "stream", "include_raw", "account"),
     )
 
     type: Literal["mcp_message"] = "mcp_message"

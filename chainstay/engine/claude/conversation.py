@@ -39,6 +39,8 @@ class Opening(Message):
 class Exchange(Message):
     said: list[Json] = []
     """The user's blocks that Claude replied to, unless it replied to the opening or carried on after a pause."""
+    whole: list[Json] = []
+    """The same blocks with their tool results whole, if any was cut."""
     message: Json
     events: list[Json]
     wrote: bool = False
@@ -47,6 +49,8 @@ class Exchange(Message):
     """Tools that may have taken effect without Claude getting their result."""
     corrected: bool = False
     """Claude has been told once that its answer does not fit the schema."""
+    schema_in_words: bool = False
+    """The API refused the schema, so the system prompt holds it."""
 
     @property
     def reply(self) -> Reply:
@@ -149,8 +153,8 @@ def spoken(exchanges: list[Exchange]) -> str:
 def output_of(opening: Opening, exchanges: list[Exchange]) -> dict[str, Any]:
     """The step's output, the same whoever called the tools."""
     last = exchanges[-1].reply
-    blocks = [block for each in exchanges for block in (*each.said, *each.message["content"])]
-    events = [event for each in exchanges for event in (*filter(_is_result, each.said), *each.events)]
+    blocks = [block for each in exchanges for block in (*(each.whole or each.said), *each.message["content"])]
+    events = [event for each in exchanges for event in (*filter(_is_result, each.whole or each.said), *each.events)]
     return {
         "text": spoken(exchanges),
         "events": events if opening.prompt.stream else [],

@@ -16,7 +16,7 @@ from chainstay.errors import ChainstayError, NoAnswerError, suggest
 from chainstay.flow import connection
 from chainstay.json_values import digest, dumps, loads, shorten
 from chainstay.nodes.agent import Agent
-from chainstay.nodes.base.claude_step import ClaudeStep
+from chainstay.nodes.base.claude_step import EFFORTS, ClaudeStep, Effort
 from chainstay.protocol.record import Message
 from chainstay.templates.render import Scope, render, render_text
 
@@ -24,6 +24,8 @@ _COUNT, _SWITCH = (TypeAdapter(PositiveInt), "a whole number above 0"), (TypeAda
 _OPTIONS: dict[str, tuple[TypeAdapter[Any], str]] = {
     "max_tokens": _COUNT,
     "max_steps": _COUNT,
+    "max_tool_result": _COUNT,
+    "effort": (TypeAdapter(Effort | None), f"one of {EFFORTS}"),
     "stream": _SWITCH,
     "include_raw": _SWITCH,
 }
@@ -41,14 +43,18 @@ class Prompt(Message):
     include_raw: bool
     output_schema: Json | None
     notes: list[str]
+    max_tool_result: int = 50_000
+    effort: Effort | None = None
 
     def body(self, later: list[Json]) -> Json:
-        system = {"system": self.system} if self.system else {}
-        return {"model": self.model, "max_tokens": self.max_tokens, **system, "messages": [*self.messages, *later]}
+        given: Json = {"system": self.system} if self.system else {}
+        given |= {"output_config": {"effort": self.effort}} if self.effort else {}
+        return {"model": self.model, "max_tokens": self.max_tokens, **given, "messages": [*self.messages, *later]}
 
     def request(self, **more: Any) -> Json:
         """As the audit and a dry run show it."""
-        said = self.model_dump(include={"system", "messages", "max_tokens", "output_schema"}, exclude_none=True)
+        shown = {"system", "messages", "max_tokens", "effort", "output_schema"}
+        said = self.model_dump(include=shown, exclude_none=True)
         return {"connection": "claude", "tool": self.model, "arguments": said | more}
 
 

@@ -1,7 +1,8 @@
 """What the steps that prompt Claude share."""
 
+import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field
 
@@ -12,11 +13,20 @@ from chainstay.protocol.conversation import CLAUDE_TOOL, CLAUDE_TURN
 
 EMPTY_PROMPT = "the prompt is empty. Write what Claude should do in `prompt`"
 
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+EFFORTS = ", ".join(get_args(Effort))
+
 
 def _not_empty(prompt: Any) -> Any:
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise ValueError(EMPTY_PROMPT)
     return prompt
+
+
+def _is_effort(effort: str) -> str:
+    if effort not in get_args(Effort) and not re.search(r"\{[{%]|\$\{", effort):
+        raise ValueError(f"{effort!r} is not an effort. Write one of {EFFORTS}, or a template that gives one")
+    return effort
 
 
 def check_distinct(names: list[str], what: str) -> None:
@@ -45,9 +55,13 @@ class ClaudeStep(CallStep):
     connections: list[str | Connection | Narrowed] | str = []
     """The MCP servers whose tools Claude may use: names, connections written here, or `{connection, tools}`."""
     model: Text | None = None
-    """An id, or a label such as Claude Opus 4.5; by default claude-sonnet-5-6."""
+    """An id, or a label such as Claude Opus 5.6; by default claude-sonnet-5-6."""
     max_tokens: Annotated[int, Field(ge=1)] | str = 4096
-    """The most tokens in one reply."""
+    """The most tokens in one reply, its thinking included."""
+    effort: Annotated[str, AfterValidator(_is_effort)] | None = None
+    """How hard Claude thinks: low, medium, high, xhigh or max. By default the model decides."""
+    max_tool_result: Annotated[int, Field(ge=1)] | str = 50_000
+    """The most characters that Claude sees of one result of a tool that the worker calls. The output keeps it whole."""
     max_steps: Annotated[int, Field(ge=1)] | str = 10
     """The most requests to Claude. Reaching it without an answer fails the step."""
     stream: bool | str = True
