@@ -92,12 +92,12 @@ async def test_a_robomotion_node_is_read_by_its_labels(project, ledger, claude):
         "max_tokens": "2000",
         "Stream Response": False,
         "Delay Before (sec)": 0.01,
-        "MODEL": "Claude Opus 4.5",
+        "MODEL": "Claude Opus 4.6",
     }
     record = await project.run(MESSAGE | options | {"Name": "Ask", "Color": "#fff", "API Key": claude.api_key})
     assert record.output["text"] == "Found.", record.error
     request = claude.requests[0]
-    assert (request["model"], request["max_tokens"], len(ledger.calls("get"))) == ("claude-opus-4-5", 2000, 1)
+    assert (request["model"], request["max_tokens"], len(ledger.calls("get"))) == ("claude-opus-4-6", 2000, 1)
     assert "Find {{ it }}" in said(request)
     await project.run(MESSAGE | {"Prompt": {"scope": "Message", "name": "question"}}, {"question": "Which one?"})
     assert "Which one?" in said(claude.requests[-1])

@@ -27,7 +27,7 @@ async def test_each_turn_and_call_is_an_activity_and_a_turns_calls_run_side_by_s
     second = api.requests[1]
     assert (second["system"], second["cache_control"]) == ("Be brief.", {"type": "ephemeral"})
     assert second["messages"][1]["content"][0]["thinking"] == "Hm."
-    assert second["messages"][2]["content"][2]["content"][1]["source"]["data"] == "aGk="
+    assert "images cannot be shown" in results(second)[2][1]  # What `blocks` calls a PNG is two letters.
     history = await project.runs.client.get_workflow_handle(handle.id).fetch_history()
     names = [event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events]
     assert [sum(name.endswith(kind) for name in names) for kind in ("claude_turn", "claude_tool")] == [3, 4]

@@ -24,8 +24,8 @@ EXAMPLES = {
     "two servers": (
         {"github": ["search_repos", "get_issues", "create_issue"], "jira": ["get_tickets", "create_ticket"]},
         True,
-        {"model": "Claude Opus 4.5", "max_tokens": 4000},
-        "opus-4-5",
+        {"model": "Claude Opus 4.6", "max_tokens": 4000},
+        "opus-4-6",
     ),
     "weather": (
         {"weather-api": ["get_current_weather", "get_forecast"]},
