@@ -59,14 +59,16 @@ def _install_once(binary: Path, package: str, say: Callable[[str], None]) -> Non
             tempfile.TemporaryDirectory(prefix="download-", dir=cache) as scratch,
             ThreadPoolExecutor() as pool,
         ):
-            pool.submit(asyncio.run, _download(binary.name, package, Path(scratch))).result().rename(binary)
+            programs = pool.submit(asyncio.run, install_package(package, Path(scratch))).result()
+            (programs / binary.name).rename(binary)
 
 
-async def _download(name: str, package: str, scratch: Path) -> Path:
+async def install_package(package: str, scratch: Path) -> Path:
+    """Installs a conda-forge package under `scratch`, and returns the folder of its programs."""
     from rattler import Gateway, VirtualPackage, install, solve
 
     records = await solve(
         ["conda-forge"], [package], gateway=Gateway(scratch / "index"), virtual_packages=VirtualPackage.detect()
     )
     await install(records, scratch / "prefix", cache_dir=scratch / "packages", show_progress=False)
-    return scratch / "prefix" / "bin" / name
+    return scratch / "prefix" / "bin"
