@@ -1,24 +1,26 @@
 """Plain HTTP requests, with each failure classed by whether the request may have run."""
 
 import json
-import re
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx2
 
 from chainstay import limits
-from chainstay.clients.retry_after import retry_after
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.clients.headers import TOKEN, checked_header
+from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
+from chainstay.clients.retry_after import is_throttled, retry_after
+from chainstay.clients.stall import has_stalled
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
 from chainstay.exact_json import parsed_or_text
 
 _REDIRECTS = 10
 _BODY_IN_MESSAGE = 300
 _BODY_IN_DETAILS = 64 * 1024
-# Below the 5 s after which common servers hang up: a write sent into a closing connection would be in doubt.
-_IDLE_SECONDS = 2.0
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_READS = ("GET", "HEAD")
+# The statuses by which HTTP says that a request was turned down. Gateways use the rest of the range, such as 408, 424
+# and 499, for a request that they passed on and then lost.
+_REFUSALS = {*range(400, 408), *range(409, 419), 421, 422, 423, 425, 426, 428, 431, 451}
 
 
 class Http:
@@ -30,7 +32,7 @@ class Http:
     ) -> dict[str, Any]:
         """The response's `status`, `headers` and `body`. The caller sets the time limit."""
         request = self._build(method.upper(), url, headers, body)
-        reads = request.method in ("GET", "HEAD")
+        reads = request.method in _READS
         response, content = await self._send(request)
         first = response
         try:
@@ -60,14 +62,12 @@ class Http:
             self._client = httpx2.AsyncClient(
                 timeout=None,
                 cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-                limits=httpx2.Limits(
-                    max_connections=None, max_keepalive_connections=limits.CONCURRENCY, keepalive_expiry=_IDLE_SECONDS
-                ),
+                transport=_Sockets(),
             )
         return self._client
 
     def _build(self, method: str, url: str, headers: dict[str, str], body: Any) -> httpx2.Request:
-        if not _TOKEN.fullmatch(method):
+        if not TOKEN.fullmatch(method):
             raise ChainstayError("invalid_arguments", f"{method[:40]!r} is not an HTTP method. Use GET, POST or such.")
         try:
             fields = _headers(headers)
@@ -131,6 +131,36 @@ class Http:
         return response, content
 
 
+class _Sockets(httpx2.AsyncBaseTransport):
+    """Keeps connections apart by proxy, and by how long they may have been idle."""
+
+    def __init__(self) -> None:
+        self._proxies = Proxies()
+        self._pools: dict[tuple[str | None, float], httpx2.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        proxy = self._proxies.for_url(request.url)
+        idle = READ_IDLE_SECONDS if request.method in _READS else WRITE_IDLE_SECONDS
+        if (proxy, idle) not in self._pools:
+            kept = httpx2.Limits(
+                max_connections=None, max_keepalive_connections=limits.CONCURRENCY, keepalive_expiry=idle
+            )
+            self._pools[proxy, idle] = httpx2.AsyncHTTPTransport(verify=tls_context(), proxy=proxy, limits=kept)
+        if has_stalled.get():
+            request.extensions["trace"] = _stop_if_stalled
+        return await self._pools[proxy, idle].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for pool in self._pools.values():
+            await pool.aclose()
+
+
+async def _stop_if_stalled(event: str, _: object) -> None:
+    """Connecting takes time, in which another worker may have taken the request over."""
+    if event.endswith("send_request_headers.started") and (check := has_stalled.get()) and check():
+        raise NotRunError("connection", "This worker stalled, so it did not send the request.")
+
+
 def _url(text: str) -> httpx2.URL:
     try:
         url = httpx2.URL(text.strip())
@@ -145,15 +175,9 @@ def _url(text: str) -> httpx2.URL:
 
 
 def _headers(headers: dict[str, str]) -> dict[str, bytes]:
-    for name, value in headers.items():
-        if not _TOKEN.fullmatch(name):
-            raise ChainstayError("invalid_arguments", f"{name[:40]!r} is not a valid header name. Correct it.")
-        if _CONTROL.search(value):
-            raise ChainstayError(
-                "invalid_arguments", f"The header {name} holds a line break or another control character. Remove it."
-            )
     framing = ("content-length", "transfer-encoding")  # worked out from the body
-    return {name.lower(): value.strip(" \t").encode() for name, value in headers.items() if name.lower() not in framing}
+    checked = {name.lower(): checked_header(name, value).encode() for name, value in headers.items()}
+    return {name: value for name, value in checked.items() if name not in framing}
 
 
 def _origin(url: httpx2.URL) -> str:
@@ -176,8 +200,9 @@ def _result(response: httpx2.Response, content: bytearray, accept_errors: bool) 
     message = f"{_origin(response.url)} answered {status} {response.reason_phrase}".rstrip()
     message += f": {start}" if start else "."
     details = {"status": status, "body": body if len(text) <= _BODY_IN_DETAILS else text[:_BODY_IN_DETAILS]}
-    if status == 429:
+    if is_throttled(status, response.headers):
         raise NotRunError("rate_limited", message, retry_after=retry_after(response.headers), details=details)
-    if status >= 500:
+    if status >= 500 or status == 408:
         raise NoAnswerError("connection", message, retry_after=retry_after(response.headers), details=details)
-    raise ChainstayError("auth" if status in (401, 403) else "tool_error", message, details=details)
+    kind = ChainstayError if status in _REFUSALS else UnprovenError
+    raise kind("auth" if status in (401, 403) else "tool_error", message, details=details)

@@ -1,9 +1,14 @@
-"""The wait that an HTTP response asks for."""
+"""Whether an HTTP response is a rate limit, and the wait that it asks for."""
 
 import math
 import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
+
+
+def is_throttled(status: int, headers: Mapping[str, str]) -> bool:
+    """Whether the request was turned away for now. Some services, such as GitHub, say so with a 403 and a wait."""
+    return status == 429 or (status == 403 and retry_after(headers) is not None)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

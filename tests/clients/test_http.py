@@ -6,11 +6,14 @@ from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from chainstay import limits
 from chainstay.clients.http import Http
 from chainstay.clients.retry_after import retry_after
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.clients.stall import has_stalled
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
 
 
 def reply(status=200, body=b"", **headers):
@@ -94,7 +97,11 @@ async def test_request_bodies_and_no_cookie_jar(http, serve):
     ("status", "kind", "code"),
     [
         (401, ChainstayError, "auth"),
-        (403, ChainstayError, "auth"),
+        (403, NotRunError, "rate_limited"),  # It names a wait.
+        (400, ChainstayError, "tool_error"),
+        (408, NoAnswerError, "connection"),
+        (424, UnprovenError, "tool_error"),
+        (499, UnprovenError, "tool_error"),
         (404, ChainstayError, "tool_error"),
         (429, NotRunError, "rate_limited"),
         (503, NoAnswerError, "connection"),
@@ -105,8 +112,29 @@ async def test_error_statuses(http, serve, status, kind, code):
     error = await failure(http.request("POST", url.replace("//", "//me:secret@") + "/secret?secret", {}, None))
     assert (type(error), error.code, error.details) == (kind, code, {"status": status, "body": {"why": "no"}})
     assert error.message == f'{url} answered {status} Reason: {{"why": "no"}}'
-    assert kind is ChainstayError or error.retry_after == 7
+    assert kind in (ChainstayError, UnprovenError) or error.retry_after == 7
     assert (await http.request("POST", url, {}, None, accept_errors=True))["status"] == status
+
+
+async def test_a_403_that_names_no_wait_is_about_credentials(http, serve):
+    url, _ = await serve(reply(403))
+    error = await failure(http.request("POST", url, {}, None))
+    assert (type(error), error.code) == (ChainstayError, "auth")
+
+
+@pytest.mark.parametrize("body", [None, "x"])
+async def test_a_request_is_not_written_after_a_stall(http, body):
+    received = asyncio.Queue()
+
+    async def handle(reader, writer):
+        received.put_nowait(await reader.read(1))
+        writer.close()
+
+    async with await asyncio.start_server(handle, "127.0.0.1") as server:
+        guard = has_stalled.set(lambda: True)
+        error = await failure(http.request("POST", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", {}, body))
+        has_stalled.reset(guard)
+        assert (type(error), await received.get()) == (NotRunError, b"")
 
 
 async def test_a_refused_connection_did_not_run(http):
@@ -190,3 +218,10 @@ def test_retry_after():
     assert retry_after({"retry-after": formatdate(0, usegmt=True)}) == 0
     assert 3000 < retry_after({"retry-after": formatdate(time.time() + 3600, usegmt=True)}) <= 3600
     assert {retry_after({"retry-after": text}) for text in ("", "soon", "-1", "nan", "inf")} == {None}
+
+
+@settings(derandomize=True)
+@given(st.text() | st.floats().map(str))
+def test_retry_after_is_a_finite_wait_or_nothing(header):
+    wait = retry_after({"retry-after": header})
+    assert wait is None or 0 <= wait < float("inf")

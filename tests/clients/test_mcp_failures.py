@@ -2,22 +2,16 @@
 # ruff: noqa: F811
 
 import asyncio
-import json
 import os
 import sys
-import time
 from dataclasses import replace
-from email.utils import formatdate
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from chainstay.clients.mcp import child, connection
+from chainstay.clients.mcp import connection
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.failures import retry_after
 from chainstay.clients.stall import has_stalled
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
 from tests.support.pools import KINDS, eventually, pool, start  # noqa: F401
 from tests.support.servers import Ledger, free_port
 
@@ -44,11 +38,12 @@ async def test_http_statuses(pool, start, kind):
         503: (NoAnswerError, "connection"),
         401: (ChainstayError, "auth"),
         403: (ChainstayError, "auth"),
-        400: (ChainstayError, "connection"),
+        400: (UnprovenError, "connection"),
         413: (ChainstayError, "too_large"),
     }
     for status in expected:
-        server.fault(status=status, retry_after=7, where={"id": status}, body="not today")
+        wait = {} if status == 403 else {"retry_after": 7}
+        server.fault(status=status, where={"id": status}, body="not today", **wait)
     errors = await asyncio.gather(*(failure(session.call_tool("create", {"id": status})) for status in expected))
     for (status, wanted), error in zip(expected.items(), errors, strict=True):
         assert verdict(error) == wanted
@@ -60,7 +55,7 @@ async def test_http_statuses(pool, start, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_rpc_errors_are_definite_and_a_death_is_not(pool, start, kind):
+async def test_only_a_refusing_code_is_definite_and_a_death_is_not(pool, start, kind):
     server = start(kind)
     session = await pool.session(server.endpoint())
     assert verdict(await failure(session.call_tool("nope", {}))) == (ChainstayError, "unknown_tool")
@@ -68,9 +63,10 @@ async def test_rpc_errors_are_definite_and_a_death_is_not(pool, start, kind):
         ChainstayError,
         "invalid_arguments",
     )
-    for id, code in ((-32602, "invalid_arguments"), (-32603, "tool_error"), (-32000, "tool_error")):
+    unproven = dict.fromkeys((-32603, -32000, -32001, -32700, 500), (UnprovenError, "tool_error"))
+    for id, wanted in (unproven | {-32602: (ChainstayError, "invalid_arguments")}).items():
         server.fault(rpc_error=id, where={"id": id})
-        assert verdict(await failure(session.call_tool("get", {"id": id}))) == (ChainstayError, code)
+        assert verdict(await failure(session.call_tool("get", {"id": id}))) == wanted
 
     server.fault(exit=True, times=1)
     assert verdict(await failure(session.call_tool("create", {"id": 1}))) == (NoAnswerError, "connection")
@@ -177,26 +173,6 @@ async def test_awkward_children_connect(pool, start, kind, prelude, monkeypatch,
     session = await pool.session(Endpoint("odd", "stdio", command="sh", args=args, env=(("SEEN", f"{tmp_path}/seen"),)))
     assert session.stateless == kind.endswith("stateless")
     assert (await session.call_tool("get", {"id": 1}))["structuredContent"]["id"] == 1
-
-
-@settings(derandomize=True)
-@given(st.integers(1, 10**9), st.text(max_size=400), st.permutations(["jsonrpc", "id", "result"]))
-def test_an_unusable_reply_is_traced_to_its_own_call(id, text, order):
-    reply = {"jsonrpc": "2.0", "id": id, "result": {"id": 0, "content": [{"text": text * 9, "id": 0}]}}
-    line = bytearray(json.dumps({key: reply[key] for key in order}).encode())
-    assert child._failed_reply(line, ValueError()).message.id == id
-
-
-def test_retry_after_takes_a_date():
-    assert 3000 < retry_after(formatdate(time.time() + 3600, usegmt=True)) <= 3600
-    assert retry_after(formatdate(0, usegmt=True)) == 0
-
-
-@settings(derandomize=True)
-@given(st.text() | st.floats().map(str))
-def test_retry_after_is_a_finite_wait_or_nothing(header):
-    wait = retry_after(header)
-    assert wait is None or 0 <= wait < float("inf")
 
 
 @pytest.mark.parametrize("transport", ["stdio", "streamable_http", "sse"])

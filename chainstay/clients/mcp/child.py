@@ -14,28 +14,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import anyio
-from mcp.client._transport import TransportStreams
 from mcp.client.stdio import get_default_environment
-from mcp.shared._error_metadata import ErrorMetadata
-from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
-from mcp_types import INTERNAL_ERROR, ErrorData, JSONRPCError, JSONRPCRequest, jsonrpc_message_adapter
+from mcp_types import JSONRPCRequest, jsonrpc_message_adapter
 
-from chainstay import limits
 from chainstay.clients.mcp.delivery import current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.failures import OversizeError, UnreadableError, WireError
+from chainstay.clients.mcp.framing import Lines
+from chainstay.clients.mcp.replies import Replies
 from chainstay.errors import ChainstayError
 
 # The guard reads the server's id and waits for its pipe to close, as it does even when the worker is killed.
 _GUARD = ["/bin/sh", "-c", 'read -r server || exit; read -r _; exec "$@" "$server"', "chainstay-guard"]
 _REAPER = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py"))]
-# Servers write a reply's id either before its result or after it.
-_REPLY_ID = re.compile(
-    rb'^\s*\{[^{]*"id"\s*:\s*(\d+)[^{]*"(?:result|error)"|^\s*\{[^{]*"(?:result|error)".*"id"\s*:\s*(\d+)[^{}]*\}\s*$',
-    re.S,
-)
-_EDGE_BYTES = 200
 STDERR_BYTES = 2_000
 # Time for the exit status and the end of both pipes to arrive, once any of them has.
 LAST_WORDS_SECONDS = 0.2
@@ -45,18 +36,18 @@ class Child:
     """The link to a server that we start. It is also the stream that the SDK writes to."""
 
     has_session = True
+    may_have_lost_session = False
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, replies: Replies) -> None:
         self._endpoint = endpoint
         self._inbox, self._messages = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
-        self._line = bytearray()
-        self._oversize = False
+        self._lines = Lines(replies)
         self._stderr = b""
         self._exited = asyncio.Event()
         self._process: subprocess.Popen[bytes] | None = None
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[TransportStreams]:
+    async def open(self) -> AsyncIterator[tuple[Any, Any]]:
         loop = asyncio.get_running_loop()
         process, guard = self._start()
         assert guard.stdin
@@ -163,28 +154,9 @@ class Child:
     def _on_stdout(self, data: bytes) -> None:
         if not data:
             asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._inbox.close)
-        for index, part in enumerate(data.split(b"\n")):
-            if index:
-                self._on_line()
-            self._line += part
-            if len(self._line) > limits.RESULT_BYTES:
-                self._oversize = True
-                del self._line[_EDGE_BYTES:-_EDGE_BYTES]
-
-    def _on_line(self) -> None:
-        line, oversize = self._line, self._oversize
-        self._line, self._oversize = bytearray(), False
-        message: SessionMessage | None
-        if oversize:
-            message = _failed_reply(line, OversizeError())
-        else:
-            try:
-                message = SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
-            except ValueError:
-                message = _failed_reply(line, UnreadableError())
-        if message:
-            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                self._inbox.send_nowait(message)
+        for message in self._lines.feed(data or b"\n"):
+            with suppress(ValueError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+                self._inbox.send_nowait(SessionMessage(jsonrpc_message_adapter.validate_python(message)))
 
 
 def _given_to(loop: asyncio.AbstractEventLoop, pipe: Any) -> Any:
@@ -193,16 +165,6 @@ def _given_to(loop: asyncio.AbstractEventLoop, pipe: Any) -> Any:
         return pipe
     with pipe:
         return FileIO(os.dup(pipe.fileno()), pipe.mode, closefd=False)
-
-
-def _failed_reply(line: bytearray, reason: Exception) -> SessionMessage | None:
-    """Fails the call that `line` was meant to answer. Any other line is logging that went to the wrong pipe."""
-    found = _REPLY_ID.match(line[:_EDGE_BYTES] + line[_EDGE_BYTES:][-_EDGE_BYTES:])
-    if not found:
-        return None
-    error = ErrorData(code=INTERNAL_ERROR, message="")
-    reply = JSONRPCError(jsonrpc="2.0", id=int(found[1] or found[2]), error=error)
-    return SessionMessage(reply, ErrorMetadata(error_type=MCPError, cause=WireError(reason)))
 
 
 class _Reader(asyncio.Protocol):

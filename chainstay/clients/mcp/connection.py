@@ -29,23 +29,28 @@ from mcp_types import (
     UNSUPPORTED_PROTOCOL_VERSION,
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
-from pydantic import ValidationError
 
 from chainstay.clients.mcp.child import Child
 from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.failures import ExpiredError, StatusError, UnreadableError, WireError, not_run, translate
+from chainstay.clients.mcp.failures import ExpiredError, StatusError, WireError, not_run, translate, unwrapped
+from chainstay.clients.mcp.framing import SseServerError
+from chainstay.clients.mcp.messages import Json, RpcError, UnreadableError
 from chainstay.clients.mcp.oauth import Credentials
-from chainstay.clients.mcp.questions import Json, OpenCalls, Resume, in_rounds
+from chainstay.clients.mcp.questions import OpenCalls, Resume, in_rounds
 from chainstay.clients.mcp.remote import Remote
+from chainstay.clients.mcp.replies import Replies
 from chainstay.clients.mcp.slots import Slots
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError
 
 PROBE_SECONDS = 5.0
+CHECK_SECONDS = 2.0
 CLOSE_SECONDS = 1.0
 # Statuses that say nothing about which protocol a server speaks.
 _NO_VERDICT = (401, 429, 502, 503, 504)
+# The protocol has a client try the older SSE transport when `initialize` gets one of these.
+_TRY_SSE = (400, 404, 405)
 _CLIENT = {"name": "chainstay", "version": version("chainstay")}
 _CAPABILITIES: Json = {"elicitation": {"form": {}}}
 _ENVELOPE = {
@@ -70,7 +75,13 @@ class Connection:
         self.connected = False
         self.modern = False
         self.tool_changes = 0
-        self._link = Child(endpoint) if endpoint.transport == "stdio" else Remote(endpoint, credentials)
+        self._credentials = credentials
+        self._replies = Replies()
+        self._link = self._new_link(endpoint.transport)
+        self._check: asyncio.Task[None] | None = None
+        self._ignores_ping = False
+        self.session_gone = False
+        self._requests_received = 0
         self._version: str | None = None
         self._calls = OpenCalls()
         self._busy = 0
@@ -101,7 +112,7 @@ class Connection:
     async def ready(self) -> None:
         await self._settled.wait()
         if not self.connected:
-            raise not_run(self._explain(self._failure, may_have_run=False))
+            raise not_run(self._explain(self._failure))
 
     def close(self) -> None:
         self.usable = False
@@ -115,28 +126,34 @@ class Connection:
         headers: Mapping[str, str] | None = None,
         on_progress: OnProgress | None = None,
         resume: Resume | None = None,
+        *,
+        read_only: bool = False,
     ) -> Json:
         async def send(delivery: Delivery, carried: Json) -> Json:
+            received = self._requests_received
             try:
                 return await self._send(delivery, method, params | carried, headers)
             except Exception as error:
-                failure = self._explain(error, may_have_run=delivery.may_have_run)
-                if isinstance(error, ConnectionClosedError) and self.endpoint.transport == "sse" and self._busy == 1:
-                    # A reply past the limit ends the one stream, and only a lone call is sure to be its cause.
-                    await self.closed.wait()
-                    if (cause := self._explain(self._failure, may_have_run=True)).code == "too_large":
-                        failure = cause
-                raise failure from None
+                # A tool that asked us for something may fail with the very code that we refused it with.
+                delivery.began |= self._requests_received != received
+                cause = unwrapped(error)
+                if isinstance(cause, StatusError) and cause.may_be_lost_session and not cause.is_lost_session:
+                    cause.session_gone = await self._is_session_gone()
+                raise self._explain(cause, delivery) from None
+
+        def new_delivery() -> Delivery:
+            return Delivery(on_progress, has_stalled.get(), read_only)
 
         self._busy += 1
         try:
             if resume and ("call" in resume[0] or not self.modern):
                 return await self._calls.resume(self.endpoint, resume, on_progress)
             if self.modern:
-                return await in_rounds(
-                    self.endpoint, lambda carried: send(Delivery(on_progress, has_stalled.get()), carried), resume
-                )
-            delivery = Delivery(on_progress, has_stalled.get())
+                return await in_rounds(self.endpoint, lambda carried: send(new_delivery(), carried), resume)
+            # A 400 after a write proves nothing, so a lost session has to be found before the write is sent.
+            if not read_only and self._link.may_have_lost_session and await self._is_session_gone():
+                raise ExpiredError("connection", f"{self.endpoint} has lost the session.")
+            delivery = new_delivery()
             if method not in NAME_BEARING_METHODS:  # Only those can lead to a question.
                 return await send(delivery, {})
             return await self._calls.run(delivery, send(delivery, {}))
@@ -149,6 +166,30 @@ class Connection:
             # Each call on an expired session must get its own refusal, or its outcome would be unknown.
             if not self.usable and not self._busy:
                 self.close()
+
+    async def _is_session_gone(self) -> bool:
+        """Asks the server. The calls that wonder at the same time share one answer."""
+        if not self.session_gone:
+            if self._check is None or self._check.done():
+                self._check = asyncio.create_task(self._check_session(), context=contextvars.Context())
+            await asyncio.shield(self._check)
+        return self.session_gone
+
+    async def _check_session(self) -> None:
+        """A listing confirms a refused ping, since some servers refuse or ignore every ping."""
+        for method in ("tools/list",) if self._ignores_ping else ("ping", "tools/list"):
+            try:
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await self._send(Delivery(), method, {})
+                return
+            except Exception as error:
+                self._ignores_ping |= isinstance(error, TimeoutError)
+                cause = unwrapped(error)
+                if not (isinstance(cause, StatusError) and cause.may_be_lost_session):
+                    return
+        self.session_gone, self.usable = True, False
+        if not self._busy:
+            self.close()
 
     async def _send(
         self, delivery: Delivery, method: str, params: Json, extra: Mapping[str, str] | None = None
@@ -164,16 +205,29 @@ class Connection:
             options["on_progress"] = delivery.report
         token = current.set(delivery)
         try:
-            return await self._dispatcher.send_raw_request(method, params, options)
+            with self._replies.expecting(delivery):
+                options["request_id"] = delivery.id
+                await self._dispatcher.send_raw_request(method, params, options)
         except BaseException:
             delivery.abandon()  # The SDK might still send it, after we have said that it did not run.
             raise
         finally:
             current.reset(token)
+        if isinstance(delivery.reply, dict):
+            return delivery.reply
+        raise delivery.reply or UnreadableError("it is empty")
 
-    def _explain(self, error: BaseException, *, may_have_run: bool) -> ChainstayError:
+    def _new_link(self, transport: str) -> Child | Remote:
+        if transport == "stdio":
+            return Child(self.endpoint, self._replies)
+        try:
+            return Remote(self.endpoint, self._credentials, self._replies, legacy=transport == "sse")
+        except ChainstayError as error:
+            raise not_run(error) from None
+
+    def _explain(self, error: BaseException, delivery: Delivery | None = None) -> ChainstayError:
         lost = isinstance(error, ConnectionClosedError | TimeoutError)
-        failure = translate(self.endpoint, error, may_have_run=may_have_run)
+        failure = translate(self.endpoint, error, delivery)
         if lost and isinstance(self._link, Child):
             self.usable = False
             return type(failure)(failure.code, failure.message + self._link.last_words())
@@ -205,7 +259,7 @@ class Connection:
     async def _serve(self, *, probe: bool) -> None:
         failure: Exception | None = None
         async with self._link.open() as (read, write), anyio.create_task_group() as tasks:
-            self._dispatcher = JSONRPCDispatcher[TransportContext](read, write, on_stream_exception=self._on_noise)
+            self._dispatcher = JSONRPCDispatcher[TransportContext](read, write)
             await tasks.start(self._dispatch)
             try:
                 await self._negotiate(probe)
@@ -221,8 +275,16 @@ class Connection:
             tasks.cancel_scope.cancel()
         if isinstance(failure, ConnectionClosedError) and self.modern and isinstance(self._link, Child):
             # Some older servers crash on any first request but `initialize`.
-            self._link = Child(self.endpoint)
+            self._link = self._new_link("stdio")
             await self._serve(probe=False)
+        elif failure and probe and not self._link.has_session and _suggests_sse(unwrapped(failure)):
+            self._link = self._new_link("sse")
+            try:
+                await self._serve(probe=False)
+            except Exception as error:
+                cause = unwrapped(error)
+                needs_login = self._explain(cause).code == "auth"
+                raise (cause if self.connected or needs_login else failure) from None
         elif failure:
             raise failure
 
@@ -241,7 +303,7 @@ class Connection:
         params = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
         try:
             result = await self._send(Delivery(), "initialize", params)
-        except MCPError as error:
+        except RpcError as error:
             # A server that was slow to start has by now taken the probe, and with it the newer protocol.
             if error.code == UNSUPPORTED_PROTOCOL_VERSION and await self._discover(math.inf):
                 return
@@ -262,6 +324,10 @@ class Connection:
         with anyio.move_on_after(seconds):
             try:
                 result = await self._send(Delivery(), "server/discover", {})
+            except SseServerError:
+                raise
+            except (RpcError, UnreadableError):
+                pass
             except WireError as error:
                 refused = isinstance(error.reason, StatusError) and error.reason.status not in _NO_VERDICT
                 if not (refused or isinstance(error.reason, UnreadableError)):
@@ -276,6 +342,7 @@ class Connection:
     async def _on_request(self, _: object, method: str, params: Mapping[str, Any] | None) -> Json:
         if method == "ping":
             return {}
+        self._requests_received += 1
         if method == "elicitation/create":
             return await self._calls.ask(params or {})
         raise MCPError(METHOD_NOT_FOUND, "Method not found")
@@ -284,7 +351,6 @@ class Connection:
         if method == "notifications/tools/list_changed":
             self.tool_changes += 1
 
-    async def _on_noise(self, error: Exception) -> None:
-        """A garbled reply on the SSE transport names no call, and that call would wait for ever."""
-        if isinstance(error, ValidationError) and "result" in str(error.errors()[0]["input"]):
-            self.close()
+
+def _suggests_sse(error: BaseException) -> bool:
+    return isinstance(error, SseServerError) or (isinstance(error, StatusError) and error.status in _TRY_SSE)

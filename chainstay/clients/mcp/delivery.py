@@ -1,9 +1,10 @@
 """What is known about one request. It reaches the transports, through the SDK, in a context variable."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 
@@ -14,7 +15,13 @@ OnProgress = Callable[[float, float | None, str | None], None]
 class Delivery:
     on_progress: OnProgress | None = None
     has_stalled: Callable[[], bool] | None = None
+    read_only: bool = False
+    id: int | None = None
     may_have_run: bool = False
+    began: bool = False
+    """The server has reported progress, so no error of its can mean that the call did not run."""
+    reply: dict[str, Any] | Exception | None = None
+    reply_headers: Mapping[str, str] | None = None
     abandoned: bool = False
     _waits: set[anyio.CancelScope] = field(default_factory=set)
 
@@ -24,6 +31,7 @@ class Delivery:
         return self.has_stalled is not None and self.has_stalled()
 
     async def report(self, progress: float, total: float | None, message: str | None) -> None:
+        self.began = True
         if self.on_progress:
             self.on_progress(progress, total, message)
 

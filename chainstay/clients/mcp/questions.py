@@ -11,9 +11,9 @@ from mcp_types import INVALID_REQUEST
 
 from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError
+from chainstay.clients.mcp.messages import Json
+from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError, UnprovenError
 
-Json = dict[str, Any]
 Resume = tuple[Json, Json]
 
 SILENT_ROUND_SECONDS = 0.25
@@ -39,6 +39,10 @@ async def in_rounds(endpoint: Endpoint, send: Callable[[Json], Awaitable[Json]],
         except (NotRunError, LoginNeededError) as error:
             if under_way:  # This round did not run, but sending the call again would repeat the earlier ones.
                 raise NoAnswerError("connection", f"A call broke off between its rounds. {error}") from None
+            raise
+        except ChainstayError as error:
+            if under_way and type(error) is ChainstayError:
+                raise UnprovenError(error.code, error.message, details=error.details) from None
             raise
         under_way = True
         if result.get("resultType") != "input_required":

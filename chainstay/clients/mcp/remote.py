@@ -1,24 +1,29 @@
 """The SDK's two HTTP transports, on an HTTP client that keeps track of what was sent."""
 
-from collections.abc import AsyncIterator
+import math
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 import httpx2
-from mcp.client._message_kind import MESSAGE_KIND_EXTENSION
-from mcp.client._transport import TransportStreams
 from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
-from mcp.shared._httpx_utils import next_request_within_origin
+from pydantic_core import to_json
 
 from chainstay import limits
+from chainstay.clients.headers import checked_header
 from chainstay.clients.mcp.delivery import Delivery, current
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.failures import OversizeError, StatusError, UnreadableError, WireError
+from chainstay.clients.mcp.failures import StatusError, WireError
+from chainstay.clients.mcp.framing import Events, as_events
+from chainstay.clients.mcp.messages import OversizeError, UnreadableError, parse
 from chainstay.clients.mcp.oauth import Credentials
+from chainstay.clients.mcp.replies import Replies
+from chainstay.clients.mcp.sdk_internals import MESSAGE_KIND_EXTENSION, next_request_within_origin
 from chainstay.clients.mcp.wire import Wire
 from chainstay.errors import ChainstayError
 
@@ -26,34 +31,48 @@ from chainstay.errors import ChainstayError
 NOTIFY_SECONDS = 5.0
 LISTEN_SECONDS = 0.5
 ERROR_BODY_BYTES = 16_384
+# How long an answer vouches for a session. A restart breaks the session's event stream, if it has one.
+TRUST_SECONDS = 1.0
+TRUST_SECONDS_WITH_STREAM = 30.0
+_EVENTS = "text/event-stream"
 
 
 class Remote(httpx2.AsyncClient):
     """The link to a server at a URL."""
 
-    def __init__(self, endpoint: Endpoint, credentials: Credentials) -> None:
+    def __init__(self, endpoint: Endpoint, credentials: Credentials, replies: Replies, *, legacy: bool) -> None:
         self._endpoint = endpoint
         self._credentials = credentials
+        self._replies = replies
         self._looked_for_login = False
         self._listening = anyio.Event()
-        self._legacy = endpoint.transport == "sse"
-        self.has_session = self._legacy
-        url = _checked_url(endpoint)
+        self._has_stream = False
+        self._answered_at = -math.inf
+        self._legacy = legacy
+        self.has_session = legacy
+        _check_url(endpoint)
         super().__init__(
-            headers=[(name.encode(), value.strip().encode()) for name, value in endpoint.headers],
+            headers=[(name.encode(), checked_header(name, value.strip()).encode()) for name, value in endpoint.headers],
             timeout=httpx2.Timeout(None, connect=endpoint.timeout),
-            transport=Wire(url),
+            transport=Wire(),
         )
 
+    @property
+    def may_have_lost_session(self) -> bool:
+        """On the older transport a session ends with its stream, so there is nothing to ask."""
+        trust = TRUST_SECONDS_WITH_STREAM if self._has_stream else TRUST_SECONDS
+        return self.has_session and not self._legacy and time.monotonic() - self._answered_at > trust
+
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[TransportStreams]:
-        url, limit = str(self._endpoint.url), limits.RESULT_BYTES
+    async def open(self) -> AsyncIterator[tuple[Any, Any]]:
+        """The SDK sets no limit on events, since `Events` has applied ours."""
+        url = str(self._endpoint.url)
         if self._legacy:
-            async with sse_client(url, httpx_client_factory=lambda *_, **__: self, max_sse_event_size=limit) as streams:
+            async with sse_client(url, httpx_client_factory=lambda *_, **__: self, max_sse_event_size=None) as streams:
                 yield streams
         else:
             transport = streamable_http_client(
-                url, http_client=self, max_sse_event_size=limit, keep_open_on_network_error=True
+                url, http_client=self, max_sse_event_size=None, keep_open_on_network_error=True
             )
             async with self, transport as streams:
                 yield streams
@@ -74,11 +93,19 @@ class Remote(httpx2.AsyncClient):
         try:
             with delivery.until_abandoned():
                 response = await self._send_signed(request, options)
+                if response.is_redirect and next_request_within_origin(response):
+                    return response
                 if request.method == "POST" or self._legacy:
-                    return await self._checked(response, expects_reply=kind == "request" and not self._legacy)
+                    await self._check_status(response)
+                if kind == "request" and not self._legacy:
+                    return await self._reply(response, delivery)
+                if request.method == "GET" and response.is_success:
+                    return self._stream(response, delivery)
                 return response
             raise httpx2.ReadError("The call was cancelled")
         except Exception as error:
+            if request.method == "POST" and not (isinstance(error, StatusError) and error.status == 429):
+                self._answered_at = -math.inf
             raise WireError(error) from None
         finally:
             if request.method == "GET":
@@ -100,9 +127,7 @@ class Remote(httpx2.AsyncClient):
         except OAuthError as error:
             raise await self._credentials.explain(error) from None
 
-    async def _checked(self, response: httpx2.Response, *, expects_reply: bool) -> httpx2.Response:
-        if response.is_redirect and next_request_within_origin(response):
-            return response
+    async def _check_status(self, response: httpx2.Response) -> None:
         if not response.is_success:
             body = b""
             with anyio.move_on_after(1), suppress(OversizeError, httpx2.RequestError):
@@ -110,15 +135,80 @@ class Remote(httpx2.AsyncClient):
             in_session = self.has_session and response.request.method == "POST"
             raise StatusError(response, body, in_session=in_session)
         self.has_session |= MCP_SESSION_ID in response.headers
-        content_type = response.headers.get("content-type", "").lower()
-        if not expects_reply or (response.status_code != 202 and content_type.startswith("text/event-stream")):
-            return response
-        if response.status_code == 202 or not content_type.startswith("application/json"):
-            await response.aclose()
-            raise UnreadableError
+        self._answered_at = time.monotonic()
+
+    async def _reply(self, response: httpx2.Response, delivery: Delivery) -> httpx2.Response:
+        """Goes by the body where the content type is missing or wrong."""
+        delivery.reply_headers = response.headers
+        events = Events(self._replies, delivery)
+        if _content_type(response) == _EVENTS and response.status_code != 202:
+            return _rewritten(response, _EVENTS, stream=_EventStream(response, events))
         body = await _read(response, limits.RESULT_BYTES)
-        response.headers.pop("content-encoding", None)
-        return httpx2.Response(200, headers=response.headers, content=body, request=response.request)
+        try:
+            parsed = parse(body, response.encoding or "utf-8")
+        except UnreadableError:
+            # It may be events, or a message on each line.
+            content = events.feed(body.replace(b"}\n{", b"}\n\n{")) + events.end()
+        else:
+            messages = [each for message in parsed for each in self._replies.route(message, delivery)]
+            if len(messages) == 1 and delivery.reply is not None:
+                return _rewritten(response, "application/json", content=to_json(messages[0]))
+            content = as_events(messages)
+        if delivery.reply is None:
+            held = f"{_content_type(response) or 'a body'} with no JSON-RPC reply in it" if body else "no body"
+            raise UnreadableError(f"HTTP {response.status_code} came with {held}")
+        return _rewritten(response, _EVENTS, content=content)
+
+    def _stream(self, response: httpx2.Response, delivery: Delivery) -> httpx2.Response:
+        """A GET either resumes a request's own stream, or opens the session's."""
+        if _content_type(response) != _EVENTS:
+            return response
+        if delivery.id is not None:
+            return _rewritten(response, _EVENTS, stream=_EventStream(response, Events(self._replies, delivery)))
+
+        def on_close() -> None:
+            self._has_stream, self._answered_at = False, -math.inf
+
+        self._has_stream = True
+        return _rewritten(response, _EVENTS, stream=_EventStream(response, Events(self._replies, None), on_close))
+
+
+class _EventStream(httpx2.AsyncByteStream):
+    """A response's events as the SDK should see them."""
+
+    def __init__(self, response: httpx2.Response, events: Events, on_close: Callable[[], None] | None = None) -> None:
+        self._response = response
+        self._chunks: Any = response.aiter_bytes()
+        self._events: Events | None = events
+        self._on_close = on_close
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if (events := self._events) is None:
+            raise StopAsyncIteration
+        if (chunk := await anext(self._chunks, None)) is not None:
+            return events.feed(chunk)
+        self._events = None
+        return events.end()
+
+    async def aclose(self) -> None:
+        if self._on_close:
+            self._on_close()
+        await self._chunks.aclose()
+        await self._response.aclose()
+
+
+def _content_type(response: httpx2.Response) -> str:
+    return str(response.headers.get("content-type", "")).partition(";")[0].strip().lower()
+
+
+def _rewritten(response: httpx2.Response, content_type: str, **body: Any) -> httpx2.Response:
+    headers = {"content-type": content_type}
+    if session := response.headers.get(MCP_SESSION_ID):
+        headers[MCP_SESSION_ID] = session
+    return httpx2.Response(200, headers=headers, request=response.request, **body)
 
 
 async def _read(response: httpx2.Response, limit: int) -> bytes:
@@ -134,14 +224,9 @@ async def _read(response: httpx2.Response, limit: int) -> bytes:
     return b"".join(chunks)
 
 
-def _checked_url(endpoint: Endpoint) -> httpx2.URL:
-    for name, value in endpoint.headers:
-        if not (name.isascii() and name.isprintable() and value.strip().replace("\t", " ").isprintable()):
-            raise ChainstayError(
-                "connection", f"The header {name!r} of {endpoint} holds a line break or control character. Remove it."
-            )
+def _check_url(endpoint: Endpoint) -> None:
     with suppress(httpx2.InvalidURL, ValueError):
         url = httpx2.URL(endpoint.url or "")
         if url.scheme in ("http", "https") and urlsplit(endpoint.url).hostname and (url.port or 0) < 65536:
-            return url
+            return
     raise ChainstayError("connection", f"The `url` of {endpoint} is not a valid http:// or https:// address.")

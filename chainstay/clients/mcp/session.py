@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
 from mcp_types import METHOD_NOT_FOUND
@@ -13,10 +14,16 @@ from chainstay.clients.mcp.connection import Connection
 from chainstay.clients.mcp.delivery import OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import ExpiredError, not_run, translate
-from chainstay.clients.mcp.questions import Json, Resume
-from chainstay.errors import ChainstayError, NotRunError
+from chainstay.clients.mcp.messages import Json, whole_number
+from chainstay.clients.mcp.questions import Resume
+from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, tool_result
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, TransientError, UnprovenError
+from chainstay.json_schema.schema import Schema
 
+# How long a tool list is kept: where the server gives no `ttlMs`, and at the most.
 TOOLS_SECONDS = 5.0
+LONGEST_TOOLS_SECONDS = 3600.0
+RELIST_SECONDS = 1.0
 
 
 class Session:
@@ -32,6 +39,8 @@ class Session:
         self._listing: asyncio.Task[None] | None = None
         self._listed: tuple[Connection, int] | None = None
         self._listed_at = 0.0
+        self._ttl: float | None = None
+        self._output_schemas: dict[str, Schema] = {}
 
     async def open(self) -> Connection:
         connection = self.connection
@@ -57,7 +66,7 @@ class Session:
         """Every tool by name, as the server wrote it. A tool that has not changed stays the same object."""
         connection = await self.open()
         fresh = self._listed == (connection, connection.tool_changes)
-        if refresh or not fresh or time.monotonic() - self._listed_at > TOOLS_SECONDS:
+        if refresh or not fresh or time.monotonic() - self._listed_at > (self._ttl or TOOLS_SECONDS):
             if self._listing is None or self._listing.done():
                 self._listing = asyncio.create_task(self._list())
                 self._listing.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -72,16 +81,23 @@ class Session:
         meta: Json | None = None,
         on_progress: OnProgress | None = None,
         resume: Resume | None = None,
+        read_only: bool = False,
     ) -> Json:
+        """Unless `read_only`, the call is taken for a write, and is sent again only on proof that it did not run."""
         params: Json = {"name": name, "arguments": arguments}
         if meta:
             params["_meta"] = meta
         try:
-            return await self._request("tools/call", params, on_progress, resume)
+            result = tool_result(await self._request("tools/call", params, on_progress, resume, read_only=read_only))
         except ChainstayError as error:
             if error.code in ("unknown_tool", "invalid_arguments"):
                 self._listed = None
             raise
+        if result.get("isError"):
+            check_flagged(name, result, read_only=read_only)
+        else:
+            await self._check_output(name, result)
+        return result
 
     async def read_resource(self, uri: str, *, resume: Resume | None = None) -> Json:
         return await self._request("resources/read", {"uri": uri}, resume=resume)
@@ -89,15 +105,42 @@ class Session:
     async def get_prompt(self, name: str, arguments: Json, *, resume: Resume | None = None) -> Json:
         return await self._request("prompts/get", {"name": name, "arguments": arguments}, resume=resume)
 
+    async def _check_output(self, name: str, result: Json) -> None:
+        if not self._output_problems(name, result):
+            return
+        if time.monotonic() - self._listed_at > RELIST_SECONDS:  # The schema may have changed since it was listed.
+            with suppress(ChainstayError):
+                await self.tools(refresh=True)
+        if problems := self._output_problems(name, result):
+            message = f"The result of {name} does not fit the tool's own `outputSchema`: {' '.join(problems)}"
+            raise UnprovenError("tool_error", message)
+
+    def _output_problems(self, name: str, result: Json) -> list[str]:
+        declared = self._tools.get(name, {}).get("outputSchema")
+        if not (declared and isinstance(declared, dict)):
+            return []
+        if name not in self._output_schemas:
+            self._output_schemas[name] = Schema(declared)
+        return output_problems(self._output_schemas[name], result)
+
     async def _request(
-        self, method: str, params: Json, on_progress: OnProgress | None = None, resume: Resume | None = None
+        self,
+        method: str,
+        params: Json,
+        on_progress: OnProgress | None = None,
+        resume: Resume | None = None,
+        *,
+        read_only: bool = True,
     ) -> Json:
         try:
             to_json(params)  # Inside the SDK, this failure would end the connection under every other call.
         except ValueError as error:
             raise ChainstayError("invalid_arguments", f"The arguments cannot be sent as JSON: {error}") from None
 
+        connection: Connection | None = None
+
         async def send() -> Json:
+            nonlocal connection
             connection, headers = await self.open(), None
             if method == "tools/call" and connection.modern and self.endpoint.url:
                 # Such a server may want some arguments repeated as headers, which only its listing tells.
@@ -105,26 +148,33 @@ class Session:
                     await self.tools()
                     connection = await self.open()
                 headers = mcp_param_headers(self._header_maps.get(params["name"], {}), params["arguments"])
-            return await connection.request(method, params, headers, on_progress, resume)
+            result = await connection.request(method, params, headers, on_progress, resume, read_only=read_only)
+            check_complete(self.endpoint, result)
+            return result
 
         try:
             return await send()
         except ExpiredError:
-            return await send()
+            pass
+        except NoAnswerError:
+            if not (read_only and connection and connection.session_gone):
+                raise
+        return await send()
 
     async def _list(self) -> None:
         connection = await self.open()
         changes = connection.tool_changes
         try:
             async with asyncio.timeout(self.endpoint.timeout):
-                found = await self._pages()
+                found, self._ttl = await self._pages()
         except ChainstayError as error:
             if (error.details or {}).get("rpc_code") != METHOD_NOT_FOUND:
                 raise not_run(error) from None
             found = {}  # It has only resources or prompts.
         except TimeoutError as error:
-            raise translate(self.endpoint, error, may_have_run=False) from None
+            raise translate(self.endpoint, error) from None
         if found != self._tools:
+            self._output_schemas = {}
             self._tools = {
                 name: old if (old := self._tools.get(name)) == tool else tool for name, tool in found.items()
             }
@@ -136,19 +186,31 @@ class Session:
             }
         self._listed, self._listed_at = (connection, changes), time.monotonic()
 
-    async def _pages(self) -> dict[str, Json]:
+    async def _pages(self) -> tuple[dict[str, Json], float | None]:
+        """The tools, and the seconds for which the server lets them be kept."""
         found: dict[str, Json] = {}
-        params: Json = {}
+        ttl: float | None = None
+        cursors: list[object] = []
         for _ in range(limits.TOOL_PAGES):
-            page = await self._request("tools/list", params)
+            try:
+                page = await self._request("tools/list", {"cursor": cursors[-1]} if cursors else {})
+            except ChainstayError as error:
+                # An empty cursor is a valid one, but some servers mean "no more" by it, and refuse to take it back.
+                if cursors[-1:] == [""] and not isinstance(error, TransientError):
+                    return found, ttl
+                raise
             tools = page.get("tools") or []
             if not isinstance(tools, list):
                 raise ChainstayError(
                     "connection", f"{self.endpoint} sent a tool list that is no list. Check the server."
                 )
+            known = len(found)
             found |= {tool["name"]: tool for tool in tools if isinstance(tool, dict) and "name" in tool}
+            # Zero is what SDKs send when nobody has chosen, and to obey it would list the tools for every row.
+            if (milliseconds := whole_number(page.get("ttlMs")) or 0) > 0:
+                ttl = min(milliseconds, 1000 * (ttl or LONGEST_TOOLS_SECONDS)) / 1000
             cursor = page.get("nextCursor")
-            if not cursor or cursor == params.get("cursor"):
-                return found
-            params = {"cursor": cursor}
+            if cursor is None or cursor is False or (cursor in cursors and len(found) == known):
+                return found, ttl
+            cursors.append(cursor)
         raise ChainstayError("too_large", f"The tool list of {self.endpoint} goes on past {limits.TOOL_PAGES} pages.")

@@ -1,36 +1,34 @@
 """The sockets under the SDK's HTTP client. They are aiohttp's, which costs half as much a call as httpx2's own."""
 
+import select
 import socket
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import cache
-from ssl import SSLContext
+from contextvars import ContextVar
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
+from weakref import WeakKeyDictionary
 
 import aiohttp
 import anyio
 import httpx2
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.connector import Connection
 from yarl import URL
 
 from chainstay.clients.mcp.delivery import Delivery
+from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
 
-# Under the 5 s of uvicorn and Node: a write sent just as the server hangs up would have an unknown outcome.
-KEEP_ALIVE_SECONDS = 4.0
 DRAIN_SECONDS = 0.25
 _LONGEST_HEADER = 65_536
+_longest_idle: ContextVar[float] = ContextVar("longest_idle")
 
 
 class Wire(httpx2.AsyncBaseTransport):
     """Notes in each request's delivery whether it may have reached the server. aiohttp never resends a POST."""
 
-    def __init__(self, url: httpx2.URL) -> None:
-        proxies = getproxies()
-        proxy = proxies.get(url.scheme) or proxies.get("all")
-        if proxy and "://" not in proxy:
-            proxy = f"http://{proxy}"
-        self._proxy = proxy if proxy and not proxy_bypass(url.host) else None
+    def __init__(self) -> None:
+        self._proxies = Proxies()
         self._session: aiohttp.ClientSession | None = None
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -39,6 +37,7 @@ class Wire(httpx2.AsyncBaseTransport):
         content = await request.aread()
         body = _Unsent(content, delivery) if content else None
         earlier, delivery.may_have_run = delivery.may_have_run, True
+        _longest_idle.set(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS)
         try:
             response = await (self._session or self._open()).request(
                 request.method,
@@ -46,12 +45,12 @@ class Wire(httpx2.AsyncBaseTransport):
                 headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
                 data=body,
                 allow_redirects=False,
-                proxy=self._proxy,
-                ssl=_tls() if url.scheme == "https" else True,
+                proxy=self._proxies.for_url(url),
+                ssl=tls_context() if url.scheme == "https" else True,
                 timeout=aiohttp.ClientTimeout(connect=limits.get("connect"), sock_read=limits.get("read")),
             )
         except aiohttp.ClientError as error:
-            translated = httpx2.ConnectError("this worker stalled") if body and body.withheld else _translated(error)
+            translated = httpx2.ConnectError(body.withheld) if body and body.withheld else _translated(error)
             if not isinstance(translated, httpx2.ReadError):
                 delivery.may_have_run = earlier
             raise translated from None
@@ -61,7 +60,7 @@ class Wire(httpx2.AsyncBaseTransport):
 
     def _open(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, socket_factory=_socket),
+            connector=_Connector(),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             max_field_size=_LONGEST_HEADER,
@@ -74,17 +73,49 @@ class Wire(httpx2.AsyncBaseTransport):
                 await self._session.close()
 
 
+class _Connector(aiohttp.TCPConnector):
+    """Passes over the kept connections that the server has closed, or may be closing."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=READ_IDLE_SECONDS, socket_factory=_socket)
+        self._idle_since: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        while True:
+            connection = await super().connect(*args, **kwargs)
+            since = self._idle_since.get(connection.protocol)
+            if since is None or (time.monotonic() - since < _longest_idle.get() and _is_quiet(connection)):
+                break
+            connection.close()
+        protocol = connection.protocol
+        connection.add_callback(lambda: self._idle_since.update({protocol: time.monotonic()}))
+        return connection
+
+
+def _is_quiet(connection: Connection) -> bool:
+    """A busy event loop may not have noticed yet that the server hung up."""
+    opened = connection.transport and connection.transport.get_extra_info("socket")
+    if not opened or opened.fileno() < 0:
+        return False
+    watcher = select.poll()
+    watcher.register(opened.fileno(), select.POLLIN)
+    return not watcher.poll(0)
+
+
 class _Unsent(aiohttp.BytesPayload):
     """A request's body. The SDK takes milliseconds to get this far, so the check for a stall is made again here."""
 
     def __init__(self, content: bytes, delivery: Delivery) -> None:
         super().__init__(content)
         self._delivery = delivery
-        self.withheld = False
+        self.withheld = ""
 
     async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
         if self._delivery.is_stale:
-            self.withheld = True
+            self.withheld = "this worker stalled"
+        elif (transport := getattr(writer, "transport", None)) is None or transport.is_closing():
+            self.withheld = "it closed the connection"
+        if self.withheld:
             raise ConnectionAbortedError
         await super().write_with_length(writer, content_length)
 
@@ -136,8 +167,3 @@ def _socket(address: Any) -> socket.socket:
     opened = socket.socket(*address[:3])
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return opened
-
-
-@cache
-def _tls() -> SSLContext:
-    return httpx2.create_ssl_context()

@@ -1,0 +1,106 @@
+"""The one place where a server's bytes become JSON-RPC messages, however the server bends the format."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+Json = dict[str, Any]
+
+EDGE_BYTES = 200
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.S)
+_FLAW = re.compile(
+    r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<half>\\ud[89a-f][0-9a-f]{2})|(?P<control>[\x00-\x1f])", re.I
+)
+# Servers write a reply's id either before its result or after it.
+_REPLY_ID = re.compile(
+    rb'^\s*\{[^{]*"id"\s*:\s*"?(\d{1,18})[^{]*"(?:result|error)"'
+    rb'|^\s*\{[^{]*"(?:result|error)".*"id"\s*:\s*"?(\d{1,18})[^{}]*\}\s*$',
+    re.S,
+)
+_REPLY_KEYS = {"jsonrpc", "id", "result", "error"}
+
+
+class UnreadableError(Exception):
+    """A reply was not JSON-RPC. The text says how, and never quotes the reply, which may hold a secret."""
+
+
+class OversizeError(Exception):
+    """A reply passed the limit on results."""
+
+
+class RpcError(Exception):
+    """The server's own answer of an error. `code` is None where it gave no number."""
+
+    def __init__(self, error: Any) -> None:
+        super().__init__()
+        fields = error if isinstance(error, dict) else {"message": error}
+        self.code = whole_number(fields.get("code"))
+        self.message = str(fields.get("message") or fields.get("code") or "")
+        self.data = fields.get("data")
+
+
+def parse(data: bytes, encoding: str = "utf-8") -> list[Json]:
+    """The objects in `data`, which holds one or a batch. `encoding` counts only where the bytes are not UTF-8."""
+    try:
+        value = _decode(data)
+    except ValueError:
+        try:
+            value = _decode(_mended(data, encoding))
+        except ValueError as error:
+            raise UnreadableError(f"its JSON is broken ({error})") from None
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+
+
+def is_reply(message: Json) -> bool:
+    """Without `jsonrpc`, only the bare shape counts, since a server's JSON logs may have an `id` and a `result` too."""
+    has_outcome = "result" in message or message.get("error") is not None
+    return has_outcome and ("jsonrpc" in message or message.keys() <= _REPLY_KEYS)
+
+
+def outcome(reply: Json) -> Json | Exception:
+    """Some servers write both members, and leave the unused one empty."""
+    result = reply.get("result")
+    if reply.get("error") or "result" not in reply:
+        return RpcError(reply["error"])
+    if result is None or isinstance(result, dict):
+        return result or {}
+    return UnreadableError("its `result` is not an object")
+
+
+def reply_id(data: bytes) -> int | None:
+    """The id of a reply that cannot be parsed, from its two ends."""
+    found = _REPLY_ID.match(data[:EDGE_BYTES] + data[EDGE_BYTES:][-EDGE_BYTES:])
+    return int(found[1] or found[2]) if found else None
+
+
+def whole_number(value: Any) -> int | None:
+    """Ids and error codes also come as "7" and as 7.0."""
+    if type(value) is int:
+        return value
+    with suppress(ValueError):
+        return int(str(value).removesuffix(".0"))
+    return None
+
+
+def _decode(text: bytes | str) -> Any:
+    return from_json(text)
+
+
+def _mended(data: bytes, encoding: str) -> str:
+    """Without a byte-order mark, with raw line breaks in strings escaped, and with U+FFFD for half a character."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
+    if not text.lstrip().startswith(("{", "[")):
+        return text
+    return _STRING.sub(lambda string: _FLAW.sub(_mended_flaw, string[0]), text)
+
+
+def _mended_flaw(found: re.Match[str]) -> str:
+    if found["control"]:
+        return json.dumps(found[0])[1:-1]
+    return "\ufffd" if found["half"] else found[0]
