@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from chainstay.clients.headers import checked_header
 from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
 from chainstay.engine.call import ResolvedConnection
 from chainstay.errors import ChainstayError
@@ -79,12 +80,5 @@ def render_address(request: dict[str, Any], scope: Scope) -> str:
 
 
 def render_headers(written: dict[str, str], scope: Scope) -> dict[str, str]:
-    headers = {}
-    for name, value in render(written, scope).items():
-        if value is not None:
-            headers[name] = as_text(value).strip(" ")
-            if not headers[name].isprintable():
-                raise ChainstayError(
-                    "invalid_arguments", f"The header {name} would hold a line break or control character."
-                )
-    return headers
+    rendered = render(written, scope)
+    return {name: checked_header(name, as_text(value)) for name, value in rendered.items() if value is not None}
