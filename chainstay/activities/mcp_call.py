@@ -63,7 +63,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
         session = await work.runtime.sessions.for_call(link, work.batch, write=write)
 
     return Call(
-        lambda: _send(session, context, name, arguments),
+        lambda: _send(session, context, name, arguments, write),
         {"connection": link.name, "tool": name, "arguments": arguments},
         write=write,
         repeatable=write and policy.is_idempotent(link.spec, tool),
@@ -120,10 +120,12 @@ def _is_empty(step: McpCall, context: CallContext, key: str, value: Any) -> bool
     return "row" in context.scope  # A whole row as the arguments: its nulls are empty cells.
 
 
-async def _send(session: "Session", context: CallContext, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+async def _send(
+    session: "Session", context: CallContext, name: str, arguments: dict[str, Any], write: bool
+) -> dict[str, Any]:
     # Asking for progress costs a table more than it tells: its rows are the progress.
     progress = None if context.work.table else context.progress
-    reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer)
+    reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, read_only=not write)
     content = reply.get("content") or []
     texts = [block["text"] for block in content if block.get("type") == "text"]
     structured = reply.get("structuredContent")

@@ -117,3 +117,25 @@ async def test_a_server_that_cannot_start_shows_its_last_words(project):
     project.connections({"acme": {"command": "sh", "args": ["-c", "echo no licence key >&2; exit 3"]}})
     error = (await project.run(flow(None, call("a", "create")))).error
     assert (error.code, "no licence key" in error.message) == ("connection", True)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"rpc_error": -32001, "message": "Request timed out"},
+        {"rpc_error": 429, "message": "Retry after 0 s"},
+        {"status": 400, "ran": True, "body": "No such session_id"},
+    ],
+)
+async def test_an_error_that_proves_nothing_leaves_a_write_in_doubt(project, stateful, fault):
+    stateful.fault(tool="create", times=1, **fault)
+    record = await project.run(flow(stateful, call("make", "create", id=1) | {"retry": {"tool_errors": True}}))
+    retried = await project.retry(record.id)
+    assert (record.error.code, retried.error.code, len(stateful.calls())) == ("outcome_unknown", "outcome_unknown", 1)
+
+
+@pytest.mark.parametrize("fault", [{"rpc_error": 429}, {"error": "Rate limit exceeded"}])
+async def test_a_read_waits_out_a_rate_limit_inside_a_reply(project, ledger, fault):
+    ledger.fault(tool="get", times=1, **fault)
+    record = await project.run(flow(ledger, call("look", "get", id=1)))
+    assert (record.status, len(ledger.calls())) == ("completed", 2)
