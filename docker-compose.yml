@@ -16,30 +16,66 @@ services:
       interval: 2s
       retries: 60
 
-  temporal:
-    image: temporalio/auto-setup:1.29.1
-    restart: unless-stopped
+  # Creates Temporal's two databases, or brings them up to this version. It changes nothing when they are.
+  schema:
+    image: &tools temporalio/admin-tools:${TEMPORAL_VERSION:-1.31.2}
     depends_on:
       postgres: {condition: service_healthy}
+    environment:
+      SQL_PASSWORD: ${POSTGRES_PASSWORD:-temporal}
+    entrypoint: [/bin/sh, -euc]
+    command:
+      - |
+        sql() { temporal-sql-tool --plugin postgres12 --ep postgres -p 5432 -u temporal --db "$$@"; }
+        prepare() {
+          sql "$$1" create
+          sql "$$1" setup-schema -v 0.0
+          sql "$$1" update-schema -d "/etc/temporal/schema/postgresql/v12/$$2/versioned"
+        }
+        prepare temporal temporal
+        prepare temporal_visibility visibility
+
+  temporal:
+    image: temporalio/server:${TEMPORAL_VERSION:-1.31.2}
+    restart: unless-stopped
+    depends_on:
+      schema: {condition: service_completed_successfully}
     environment:
       DB: postgres12
       DB_PORT: "5432"
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: temporal
       POSTGRES_PWD: ${POSTGRES_PASSWORD:-temporal}
-      DEFAULT_NAMESPACE_RETENTION: 720h
+      BIND_ON_IP: 0.0.0.0
       DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/tuning.yaml
     configs:
       - {source: tuning, target: /etc/temporal/tuning.yaml}
     ports:
       - 127.0.0.1:7233:7233
     healthcheck:
-      test: [CMD, temporal, workflow, list, --limit, "1", --address, "temporal:7233"]
+      # The server's image has no `temporal` command.
+      test: [CMD, nc, -z, localhost, "7233"]
       interval: 5s
       retries: 60
 
+  # The port opens before the server can answer, and a new namespace takes some seconds to be usable.
+  namespace:
+    image: *tools
+    depends_on:
+      temporal: {condition: service_healthy}
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+    entrypoint: [/bin/sh, -uc]
+    command:
+      - |
+        for attempt in $$(seq 60); do
+          temporal workflow list --limit 1 && exit 0
+          temporal operator namespace create --namespace default --retention 720h || sleep 2
+        done
+        exit 1
+
   ui:
-    image: temporalio/ui:2.34.0
+    image: temporalio/ui:2.49.1
     restart: unless-stopped
     depends_on:
       temporal: {condition: service_healthy}
@@ -55,7 +91,7 @@ services:
     build: .
     restart: unless-stopped
     depends_on:
-      temporal: {condition: service_healthy}
+      namespace: {condition: service_completed_successfully}
     env_file:
       - {path: .env, required: false}
     environment:
