@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,11 +20,12 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.engine.catch_up import LEAST_CATCH_UP_WINDOW, SCHEDULE_MEMO
 from chainstay.errors import ChainstayError, suggest
+from chainstay.operations.cron import Cron, find_zone
 from chainstay.protocol.record import Message, Wait
 from chainstay.runs.control import TASK_TIMEOUT, Runs
 
-_MEMO = "chainstay.schedule"
 _LISTED_SECONDS = 5.0
 
 
@@ -54,35 +55,41 @@ class Scheduled(Plan):
     held_up_by: HeldUp | None
 
 
-async def add(runs: Runs, schedule_id: str, plan: Plan, given: Any) -> Scheduled:
-    if plan.every is not None and (plan.every < 1 or plan.every % 1):
+def build(schedule_id: str, plan: Plan, given: Any, task_queue: str) -> Schedule:
+    zone = find_zone(plan.timezone)
+    if plan.cron is not None:
+        cron = Cron(plan.cron, zone, datetime.now(UTC))
+        spec, gap = cron.spec(), cron.shortest_gap()
+    elif plan.every and plan.every >= 1 and not plan.every % 1:
+        gap = timedelta(seconds=plan.every)
+        spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(gap)])
+    else:
         raise ChainstayError("invalid_input", "--every takes a whole number of seconds, such as 30s, 10m or 1d.")
     action = ScheduleActionStartWorkflow(
-        plan.flow, args=[given], id=schedule_id, task_queue=runs.runtime.settings.task_queue, task_timeout=TASK_TIMEOUT
+        plan.flow, args=[given], id=schedule_id, task_queue=task_queue, task_timeout=TASK_TIMEOUT
     )
-    spec = ScheduleSpec(
-        cron_expressions=[] if plan.cron is None else [plan.cron],
-        intervals=[] if plan.every is None else [ScheduleIntervalSpec(timedelta(seconds=plan.every))],
-        time_zone_name=plan.timezone,
+    policy = SchedulePolicy(
+        overlap=ScheduleOverlapPolicy.ALLOW_ALL if plan.overlap else ScheduleOverlapPolicy.SKIP,
+        # Back from an outage, Temporal starts each missed time in this window, which has room for only the latest.
+        catchup_window=max(gap, LEAST_CATCH_UP_WINDOW),
     )
-    policy = SchedulePolicy(overlap=ScheduleOverlapPolicy.ALLOW_ALL if plan.overlap else ScheduleOverlapPolicy.SKIP)
+    return Schedule(action, spec, policy)
+
+
+async def add(runs: Runs, schedule_id: str, plan: Plan, given: Any) -> Scheduled:
+    schedule = build(schedule_id, plan, given, runs.runtime.settings.task_queue)
     try:
-        await runs.client.create_schedule(schedule_id, Schedule(action, spec, policy), memo={_MEMO: plan})
+        await runs.client.create_schedule(schedule_id, schedule, memo={SCHEDULE_MEMO: plan})
     except ScheduleAlreadyRunningError:
         message = f"There is already a schedule {schedule_id!r}. Remove it first, or give this one another --id."
         raise ChainstayError("invalid_input", message) from None
     except RPCError as error:
         if error.status != RPCStatusCode.INVALID_ARGUMENT:
             raise
-        raise ChainstayError(
-            "invalid_input",
-            f"{error.message.rstrip('.')}. --cron takes five fields, such as '0 9 * * MON-FRI', and --timezone a name "
-            "such as Europe/Berlin.",
-        ) from None
+        raise ChainstayError("invalid_input", f"Temporal refused the schedule: {error.message.rstrip('.')}.") from None
     added = await _describe(runs, schedule_id)
-    if added is None or added.next_run_at is None:
-        await remove(runs, schedule_id)
-        raise ChainstayError("invalid_input", f"The time {plan.cron!r} never comes. Check its day and month.")
+    if added is None:
+        raise ChainstayError("invalid_input", f"The schedule {schedule_id!r} was removed as soon as it was added.")
     with suppress(TimeoutError):  # The list lags, and the next command may well be `schedule list`.
         async with asyncio.timeout(_LISTED_SECONDS):
             while schedule_id not in await _ids(runs.client):
@@ -107,7 +114,7 @@ async def remove(runs: Runs, schedule_id: str) -> Scheduled:
 
 async def _ids(client: Client) -> list[str]:
     listed = await client.list_schedules()
-    return sorted([each.id async for each in listed if _MEMO in each.raw_entry.memo.fields])
+    return sorted([each.id async for each in listed if SCHEDULE_MEMO in each.raw_entry.memo.fields])
 
 
 async def _describe(runs: Runs, schedule_id: str) -> Scheduled | None:
@@ -118,7 +125,7 @@ async def _describe(runs: Runs, schedule_id: str) -> Scheduled | None:
         if error.status == RPCStatusCode.NOT_FOUND:
             return None
         raise
-    plan = await found.memo_value(_MEMO, None, type_hint=Plan)
+    plan = await found.memo_value(SCHEDULE_MEMO, None, type_hint=Plan)
     if plan is None:
         return None
     info = found.info

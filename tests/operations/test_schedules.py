@@ -5,6 +5,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
+from temporalio.client import Schedule, ScheduleActionStartWorkflow, ScheduleSpec
 
 from chainstay.errors import ChainstayError
 from chainstay.operations import schedules
@@ -33,7 +34,7 @@ async def test_a_schedule_runs_its_flow_and_shows_the_run_that_holds_it_up(proje
     project.write(
         flow(None, ask, value("say", at="{{ run.scheduled_at }}", count="{{ input.count }}"), inputs=INPUTS), name
     )
-    added = await cli(project, "add", name, "--every", "1s", "-i", "count=3")
+    added = await cli(project, "add", name, "--every", "4s", "-i", "count=3")
     assert added.returncode == 0 and "No worker" not in added.stderr, added.stderr
 
     async def skipping():
@@ -84,6 +85,23 @@ async def test_a_bad_time_is_refused(idle_project, name, when, cause):
     with pytest.raises(ChainstayError, match=cause):
         await schedules.add(idle_project.runs, name, Plan(flow=name, **when), None)
     assert await listed(idle_project, name) is None
+
+
+async def test_a_schedule_that_holds_temporals_own_cron_text_is_listed_fires_and_is_removed(project, name):
+    """As 0.1.0 made them, and with seven fields, which it let through."""
+    project.write(flow(None, value("say", word="hello")), name)
+    queue, cron = project.runs.runtime.settings.task_queue, "* * * * * * *"
+    action = ScheduleActionStartWorkflow(name, args=[None], id=name, task_queue=queue)
+    memo = {"chainstay.schedule": {"flow": name, "cron": cron, "every": None, "timezone": "UTC", "overlap": False}}
+    await project.runs.client.create_schedule(name, Schedule(action, ScheduleSpec(cron_expressions=[cron])), memo=memo)
+
+    async def has_run():
+        return (found := await listed(project, name)) and found.last_run
+
+    await until(has_run)
+    removed = await schedules.remove(project.runs, name)
+    assert (removed.cron, (await project.wait(removed.last_run)).output) == (cron, {"word": "hello"})
+    assert await listed(project, name) is None
 
 
 async def test_a_bad_flow_or_input_is_refused(idle_project, name):
