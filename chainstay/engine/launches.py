@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from temporalio import activity
 
 from chainstay.engine.catalog import store_flow
+from chainstay.engine.catch_up import catch_up
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import graph
@@ -103,6 +104,7 @@ async def save_launch(runtime: Runtime, launch: Launch) -> dict[str, str]:
 
 async def begin(runtime: Runtime, start: Start) -> State:
     if start.launch is None:
+        scheduled_at = await catch_up(activity.client(), start.id, start.scheduled_at, start.started_at)
         launch = await prepare_launch(
             runtime,
             lambda: _alone(runtime, start) or runtime.catalog.named(start.flow),
@@ -110,7 +112,7 @@ async def begin(runtime: Runtime, start: Start) -> State:
             start.first_run_id,
             start.input,
         )
-        launch.run.started_at, launch.run.scheduled_at = start.started_at, start.scheduled_at
+        launch.run.started_at, launch.run.scheduled_at = start.started_at, scheduled_at
         await save_launch(runtime, launch)
     else:
         launch = await _verified(runtime, start)
