@@ -1,11 +1,13 @@
 """JSON values as flows see them: how they print, and how a key or a dot path is looked up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from chainstay import exact_json
 from chainstay.errors import ChainstayError, suggest
 
 MISSING: Any = object()
@@ -19,13 +21,27 @@ class Row(dict[str, Any]):
     columns: Sequence[str]
 
 
-def dumps(value: Any) -> bytes:
-    """Compact JSON. A table is written as the list of its rows."""
-    return to_json(value, fallback=list, inf_nan_mode="null")
+def dumps(value: Any, *, indent: int | None = None, tables: Callable[[Any], Any] = list) -> bytes:
+    """Compact JSON. A table is written as what `tables` makes of it: by default the list of its rows."""
+    content = to_json(value, indent=indent, fallback=tables, inf_nan_mode="null")
+    if not exact_json.may_be_quoted(content):
+        return content
+    tagged = exact_json.tagged
+    content = to_json(tagged(value), indent=indent, fallback=lambda each: tagged(tables(each)), inf_nan_mode="null")
+    return exact_json.untag_json(content)
 
 
 def loads(text: str | bytes) -> Any:
-    return from_json(text, allow_inf_nan=False)
+    value = from_json(text, allow_inf_nan=False)
+    content = text.encode() if isinstance(text, str) else text
+    return exact_json.decode(content.decode()) if exact_json.may_be_rounded(content) else value
+
+
+def without_tables(value: Any) -> Any:
+    """The value with each table as the list of its rows. Blocks."""
+    if isinstance(value, dict):
+        return {key: without_tables(item) for key, item in value.items()}
+    return [without_tables(item) for item in value] if is_list(value) else value
 
 
 def digest(content: bytes) -> str:
@@ -50,8 +66,8 @@ def is_list(value: Any) -> bool:
 
 
 def kind_of(value: Any) -> str:
-    names = {type(None): "null", str: "text", bool: "true or false", int: "a number", float: "a number"}
-    return names.get(type(value)) or ("a list" if is_list(value) else "an object")
+    names = {type(None): "null", bool: "true or false", **dict.fromkeys((int, float, Decimal), "a number")}
+    return "text" if isinstance(value, str) else names.get(type(value)) or ("a list" if is_list(value) else "an object")
 
 
 def lookup(value: Any, key: Any) -> Any:

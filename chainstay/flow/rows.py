@@ -6,6 +6,7 @@ from typing import Any
 from chainstay.flow.step import CallStep
 from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list
+from chainstay.notation import as_in
 
 MARKERS = ("_success", "_error", "_error_code", "_error_step")
 Cells = dict[str, Any]
@@ -36,6 +37,7 @@ def failed(item: Any, step: str, code: str, message: str) -> Cells:
 def merged(item: Any, step: CallStep, value: Any, diverted: Diverted | None = None) -> Cells:
     """The row with the value's fields. `diverted` counts each that found its column filled and went to another."""
     row = dict(as_row(item))
+    value = as_in(value, row)  # The journal keeps it as plain JSON.
     for field, cell in ({step.into: value} if step.into else as_row(value, step.id)).items():
         if field not in MARKERS and _overwrites(step, field):
             row[field] = cell
@@ -64,8 +66,9 @@ def diversion_notes(diverted: Diverted) -> list[str]:
     ]
 
 
-def from_value(step: CallStep, value: Any) -> list[Cells]:
-    """The rows that a value gives under `replace` and `append`."""
+def from_value(step: CallStep, value: Any, source: Any = None) -> list[Cells]:
+    """The rows that a value gives under `replace` and `append`. `source` is the row that it was made for."""
+    value = as_in(value, source)
     items = value if is_list(value) else [] if value is None else [value]
     return [untouched({step.into: item} if step.into else as_row(item, step.id)) for item in items]
 

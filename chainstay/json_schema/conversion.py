@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,8 +13,8 @@ from chainstay.exact_json import parsed_or_text
 from chainstay.json_schema import spellings
 from chainstay.json_schema.repair import Path, members, pointer, resolve
 
-Doubts = list[tuple[Path, str, str]]
-"""Text that was left alone for having no single reading: its place, the text, and why."""
+Doubts = list[tuple[Path, spellings.UnclearError]]
+"""Text that was left alone for having no single reading: its place, and why."""
 
 Convert = Callable[[Any, Doubts], Any]
 """Never changes its argument, and returns that very object if there is nothing to convert."""
@@ -140,11 +141,27 @@ class Compiler:
 
     def _test(self, path: Path) -> Callable[[Any], bool]:
         validator = self._validators.get(pointer(path))
-        return validator.is_valid if validator else lambda value: True  # a keyword that this draft ignores
+        return partial(is_valid, validator) if validator else lambda value: True  # a keyword that this draft ignores
 
     @cached_property
     def _validators(self) -> jsonschema_rs.ValidatorMap:
         return jsonschema_rs.validator_map_for(self._root, validate_formats=False, offline=True)
+
+
+def is_valid(validator: jsonschema_rs.Validator, value: Any) -> bool:
+    try:
+        return validator.is_valid(value)
+    except ValueError:
+        return validator.is_valid(for_validator(value))
+
+
+def for_validator(value: Any) -> Any:
+    """The validator takes no subclass of `str`, which a table's cell may be."""
+    if isinstance(value, dict):
+        return {key: for_validator(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [for_validator(item) for item in value]
+    return str(value) if isinstance(value, str) else value
 
 
 def _keep(value: Any, doubts: Doubts) -> Any:
@@ -164,7 +181,7 @@ def _in_turn(steps: list[Convert]) -> Convert:
 
 
 def _place(doubts: Doubts, start: int, key: str | int) -> None:
-    doubts[start:] = [((key, *path), text, why) for path, text, why in doubts[start:]]
+    doubts[start:] = [((key, *path), why) for path, why in doubts[start:]]
 
 
 def _types(node: dict[str, Any]) -> set[str]:
@@ -192,13 +209,15 @@ def _reading(read: Callable[[str], Any]) -> Convert:
             try:
                 return read(value)
             except spellings.UnclearError as error:
-                doubts.append(((), value, str(error)))
+                doubts.append(((), error))
         return value
 
     return convert
 
 
 def _as_text(value: Any, doubts: Doubts) -> Any:
+    if type(value) is Decimal:  # Unlike a float, it has the digits that were written.
+        return str(value)
     whole = type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53)
     return str(int(value)) if whole else value
 

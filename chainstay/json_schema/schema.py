@@ -8,7 +8,7 @@ from typing import Any
 from jsonschema_rs import ValidationError
 
 from chainstay.errors import ChainstayError
-from chainstay.json_schema.conversion import Compiler, Doubts
+from chainstay.json_schema.conversion import Compiler, Doubts, for_validator, is_valid
 from chainstay.json_schema.repair import Path, members, pointer, resolve, usable
 
 _PROBLEMS_SHOWN = 20
@@ -39,15 +39,16 @@ class Schema:
         doubts: Doubts = []
         try:
             # A date in any spelling is valid, since `format` is not asserted.
-            if not self._has_dates and self._validator.is_valid(value):
+            if not self._has_dates and is_valid(self._validator, value):
                 return value
             value = self._convert(value, doubts)
-            if not doubts and self._validator.is_valid(value):
+            if not doubts and is_valid(self._validator, value):
                 return value
             problems = self._problems(value, doubts)
         except (ValueError, RecursionError) as error:
             problems = [_not_json(error)]
-        raise ChainstayError("invalid_arguments", " ".join(problems))
+        details = next((why.details for _, why in doubts if why.details), None)
+        raise ChainstayError("invalid_arguments", " ".join(problems), details=details)
 
     def problems(self, value: Any) -> list[str]:
         """What is wrong with the value as it stands, a sentence each."""
@@ -57,8 +58,9 @@ class Schema:
             return [_not_json(error)]
 
     def _problems(self, value: Any, doubts: Doubts) -> list[str]:
-        found = [(path, f"{_short(text)} {why}") for path, text, why in doubts[: _PROBLEMS_SHOWN + 1]]
-        explained = {path for path, _, _ in doubts}
+        value = for_validator(value)
+        found = [(path, str(why)) for path, why in doubts[: _PROBLEMS_SHOWN + 1]]
+        explained = {path for path, _ in doubts}
         for error in islice(self._validator.iter_errors(value), _PROBLEMS_SHOWN + 1):
             found += [problem for problem in self._explain(error, value) if problem[0] not in explained]
         lines = list(dict.fromkeys(f"{_place(path)}{text}." for path, text in found))

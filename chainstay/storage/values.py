@@ -3,13 +3,14 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
+from operator import getitem
 from typing import Any
 
-from pydantic_core import to_json
-
+from chainstay import exact_json
 from chainstay.json_values import Row, digest, dumps, loads
+from chainstay.notation import Notation, cell, find_cells
 from chainstay.protocol.messages import Value
 from chainstay.storage.blobs import Blobs
 
@@ -51,7 +52,7 @@ class Table(Sequence[Any]):
         return {"$table": self.key, "rows": self._count}
 
     def page(self, number: int) -> list[Any]:
-        items = loads(self._blobs.get_blocking(self.pages[number][0]))
+        items = _read(self._blobs.get_blocking(self.pages[number][0]))
         rows = [Row(item) if isinstance(item, dict) else item for item in items]
         columns = self.columns
         for row in rows:
@@ -95,9 +96,11 @@ class Values:
 
     async def pack(self, value: Any) -> Value:
         content, tables = serialise(value)
-        if len(content) <= INLINE_BYTES:
+        # Temporal's payloads would round a long number, and have no room for a cell's notation.
+        if len(content) <= INLINE_BYTES and exact_json.tag_json(content) == content and not any(find_cells([value])):
             return Value(data=loads(content), tables=tables)
-        return Value(blob=await asyncio.to_thread(self._store, content), tables=tables)
+        blob = await asyncio.to_thread(lambda: self._store(content + _notations(value)))
+        return Value(blob=blob, tables=tables)
 
     async def unpack(self, value: Value) -> Any:
         data = await asyncio.to_thread(self._load, value.blob) if value.blob else value.data
@@ -114,16 +117,19 @@ class Values:
         pages: list[Page] = []
         columns: dict[str, Any] = {}
         page: list[bytes] = []
+        items: list[Any] = []
         size = 0
 
         def flush() -> None:
-            pages.append((self._store(b"[%s]" % b",".join(page)), len(page)))
+            pages.append((self._store(b"[%s]%s" % (b",".join(page), _notations(items))), len(page)))
             page.clear()
+            items.clear()
 
         for row in rows:
             if isinstance(row, dict):
                 columns.update(row)
             page.append(dumps(row))
+            items.append(row)
             size += len(page[-1])
             if len(page) == PAGE_ROWS or size > PAGE_BYTES:
                 flush()
@@ -148,7 +154,7 @@ class Values:
         return key
 
     def _load(self, key: str) -> Any:
-        return loads(self.blobs.get_blocking(key))
+        return _read(self.blobs.get_blocking(key))
 
     def _with_tables(self, data: Any, tables: list[str]) -> Any:
         if isinstance(data, list):
@@ -170,4 +176,23 @@ def serialise(value: Any) -> tuple[bytes, list[str]]:
         tables.append(table.key)
         return table.handle()
 
-    return to_json(value, fallback=handle, inf_nan_mode="null"), tables
+    return dumps(value, tables=handle), list(dict.fromkeys(tables))
+
+
+def _notations(value: Any) -> bytes:
+    """A second line for the value's blob if it has cells with two readings: each notation, and where it applies."""
+    places: dict[Notation, list[Any]] = {}
+    for place, text in find_cells([value]):
+        places.setdefault(text.notation, []).append(place)
+    return b"\n" + dumps([[list(notation), found] for notation, found in places.items()]) if places else b""
+
+
+def _read(content: bytes) -> Any:
+    data, _, notations = content.partition(b"\n")
+    root = [loads(data)]
+    for fields, places in loads(notations) if notations else ():
+        notation = Notation(*fields)
+        for *parents, key in places:
+            holder = reduce(getitem, parents, root)
+            holder[key] = cell(holder[key], notation)
+    return root[0]

@@ -1,23 +1,29 @@
 """The filters and methods that templates may use. Jinja's own are kept unless they hide bad data or have no bound."""
 
+import operator
 import re
 from collections.abc import Callable, Iterable
-from functools import partial
+from decimal import Context, Decimal
+from functools import partial, reduce
 from typing import Any
 
-from jinja2 import Undefined
+from jinja2 import Environment, Undefined, pass_environment
 from jinja2.filters import FILTERS as JINJA
+from jinja2.filters import make_attrgetter
 
-from chainstay.exact_json import parsed_or_text
+from chainstay.exact_json import fraction, parsed_or_text
+from chainstay.json_schema import spellings
 from chainstay.json_values import MISSING, Row, as_text, dumps, is_list, kind_of, loads
-from chainstay.templates import quota
+from chainstay.notation import Cell, made_from
+from chainstay.templates import formats, quota
+from chainstay.templates.arithmetic import calculate, numeric, operands, sort_keys, within
 
 MOST_ITEMS = 1_000_000
 
 
 def plain(value: Any) -> Any:
     """A computed value as JSON data: lazy sequences are read, and a missing name inside it is an error."""
-    if value is None or type(value) in (str, int, float, bool, Row):
+    if value is None or type(value) in (str, int, float, bool, Row, Cell, Decimal):
         return value
     quota.spend()
     if isinstance(value, Undefined):
@@ -40,7 +46,8 @@ def text(value: Any) -> str:
 def join(items: Iterable[Any], separator: str = "", attribute: str | None = None) -> str:
     parts = [text(item if attribute is None else item[attribute]) for item in quota.paced(items)]
     quota.allow(sum(map(len, parts)) + len(separator) * len(parts))
-    return separator.join(parts)
+    joined: str = made_from(separator.join(parts), *parts)
+    return joined
 
 
 def replace(value: str, old: str, new: Any, count: int = -1) -> str:
@@ -60,17 +67,64 @@ def _default(value: Any, fallback: Any = "", boolean: bool = False) -> Any:
 
 def _number(kind: type[int] | type[float], value: Any, default: Any = MISSING) -> Any:
     """Jinja's `int` and `float` turn anything unreadable into 0."""
-    try:
-        return kind(float(value) if isinstance(value, str) and "." in value else value)
-    except (TypeError, ValueError):
-        if default is not MISSING or value is None:
-            return None if default is MISSING else default
-        raise ValueError(f"{value!r} is not a number") from None
+    number = numeric(spellings.integer(value) if kind is int and isinstance(value, str) else value)
+    if isinstance(number, Undefined):
+        number._fail_with_undefined_error()
+    if isinstance(number, int | float | Decimal):
+        return int(number) if kind is int else fraction(str(+number if isinstance(number, int) else number))
+    if default is not MISSING or value is None:
+        return None if default is MISSING else default
+    raise ValueError(f"{value!r} is not a number")
+
+
+def _round(value: Any, precision: int = 0, method: str = "common") -> Any:
+    number = operands("/", value, 1)[0]
+    if not isinstance(number, Decimal):
+        return JINJA["round"](number, precision, method)
+    rounding = {"common": "ROUND_HALF_EVEN", "ceil": "ROUND_CEILING", "floor": "ROUND_FLOOR"}[method]
+    return fraction(str(number.quantize(Decimal(1).scaleb(-precision), rounding, Context(prec=500))))
+
+
+@pass_environment
+def _sum(environment: Environment, items: Any, attribute: str | None = None, start: Any = 0) -> Any:
+    """Adding up lists takes quadratic time, so it is paced."""
+    values = map(make_attrgetter(environment, attribute), quota.paced(items))
+    return reduce(lambda total, value: calculate(operator.add, *operands("+", total, value)), values, start)
+
+
+@pass_environment
+def _sort(
+    environment: Environment, items: Any, reverse: bool = False, case_sensitive: bool = False, attribute: Any = None
+) -> Any:
+    items = list(quota.paced(items))
+    for name in reversed(attribute.split(",") if isinstance(attribute, str) else [attribute]):
+        if keys := sort_keys(map(make_attrgetter(environment, name), items)):
+            items = [items[at] for at in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+        else:
+            items = JINJA["sort"](environment, items, reverse, case_sensitive, name)
+    return items
+
+
+def _extreme(pick: Callable[..., int]) -> Callable[..., Any]:
+    @pass_environment
+    def extreme(environment: Environment, items: Any, case_sensitive: bool = False, attribute: Any = None) -> Any:
+        items = list(quota.paced(items))
+        if keys := sort_keys(map(make_attrgetter(environment, attribute), items)):
+            return items[pick(range(len(items)), key=keys.__getitem__)]
+        return JINJA[pick.__name__](environment, items, case_sensitive, attribute)
+
+    return extreme
 
 
 def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
     """An empty cell stays empty instead of becoming the word None."""
-    return lambda value, *args, **options: None if value is None else function(text(value), *args, **options)
+    return lambda value, *args, **options: (
+        None if value is None else made_from(function(text(value), *args, **options), value)
+    )
+
+
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, *args, **options: None if value is None else function(plain(value), *args, **options)
 
 
 def _bounded(function: Callable[..., Any], most: int) -> Callable[..., Any]:
@@ -95,7 +149,7 @@ def _size(value: Any) -> Any:
 
 
 def _contains(value: Any, item: Any) -> bool:
-    return value is not None and (text(item) if isinstance(value, str) else item) in value
+    return value is not None and within(text(item) if isinstance(value, str) else item, value)
 
 
 def _flatten(items: Iterable[Any]) -> list[Any]:
@@ -118,12 +172,15 @@ def _on_object(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _KEPT = (
-    "abs count dictsort e escape first groupby items last length list map max min reject rejectattr reverse select "
-    "selectattr sort sum truncate unique urlencode"
+    "count dictsort e escape first groupby items last length list map reject rejectattr reverse select "
+    "selectattr truncate unique urlencode"
 )
 FILTERS: dict[str, Callable[..., Any]] = {
     **{name: JINJA[name] for name in _KEPT.split()},
     **{name: _on_text(JINJA[name]) for name in ("capitalize", "lower", "striptags", "title", "trim", "upper")},
+    **{name: _on_text(function) for name, function in formats.ON_TEXT.items()},
+    **{name: _on_value(function) for name, function in formats.ON_VALUES.items()},
+    "abs": lambda value: calculate(abs, numeric(value)),
     "batch": _bounded(JINJA["batch"], MOST_ITEMS),
     "compact": _on_object(lambda value: {key: item for key, item in value.items() if item is not None}),
     "contains": _contains,
@@ -136,14 +193,19 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "indent": _on_text(_bounded(JINJA["indent"], 100)),
     "int": partial(_number, int),
     "join": join,
+    "max": _extreme(max),
     "merge": _merge,
+    "min": _extreme(min),
     "only": _on_object(lambda value, *keys: {key: value[key] for key in keys if key in value}),
     "parsed": lambda value: parsed_or_text(value) if isinstance(value, str) else value,
     "replace": _on_text(replace),
-    "round": _bounded(JINJA["round"], 100),
+    "round": _bounded(_round, 100),
+    "regex_test": lambda value, pattern: formats.ON_TEXT["regex_test"](text(value), pattern),
     "size": _size,
+    "sort": _sort,
     "split": _on_text(str.split),
     "string": text,
+    "sum": _sum,
     "text": _on_text(str),
     "text_values": _on_object(lambda value: {key: text(item) for key, item in value.items()}),
     "tojson": lambda value: dumps(plain(value)).decode(),
@@ -171,5 +233,6 @@ def method(value: Any, name: str) -> Callable[..., Any]:
         value._fail_with_undefined_error()
     for kind, methods in _METHODS.items():
         if isinstance(value, kind) and name in methods:
-            return partial(methods[name], value)
+            function = methods[name]
+            return lambda *args, **options: made_from(function(value, *args, **options), value)
     raise TypeError(f"{kind_of(value)} has no method {name}()")

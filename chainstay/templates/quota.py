@@ -17,10 +17,18 @@ def start() -> None:
 
 def spend() -> None:
     if time.thread_time() > _local.deadline:
-        raise ChainstayError(
-            "too_large",
-            f"A template ran for over {limits.TEMPLATE_SECONDS:g} s. Use `for_each` or a `script` step for heavy work.",
-        )
+        raise exhausted()
+
+
+def seconds_left() -> float:
+    return float(max(_local.deadline - time.thread_time(), 0.001))
+
+
+def exhausted() -> ChainstayError:
+    return ChainstayError(
+        "too_large",
+        f"A template ran for over {limits.TEMPLATE_SECONDS:g} s. Use `for_each` or a `script` step for heavy work.",
+    )
 
 
 def paced(items: Iterable[Any]) -> Iterator[Any]:

@@ -9,7 +9,9 @@ import jinja2
 from jinja2 import meta, nodes
 
 from chainstay.errors import ChainstayError
+from chainstay.json_schema.spellings import UnclearError
 from chainstay.json_values import MISSING, as_text, kind_of, lookup, shorten
+from chainstay.notation import made_from
 from chainstay.templates import filters, quota
 from chainstay.templates.sandbox import ENVIRONMENT, VARIABLE, Authored, Rewriter, Sandbox, path_of
 
@@ -61,7 +63,7 @@ class Template:
                 return value
         quota.start()
         if not self._whole:
-            return self._guard(lambda: _joined(self._compiled, scope))
+            return _with_notation(self._guard(lambda: _joined(self._compiled, scope)), self._row_keys, scope)
         return self._guard(lambda: filters.plain(self._compiled.make_module(dict(scope)).value))  # type: ignore[attr-defined]
 
     def render_url(self, scope: Scope) -> str:
@@ -82,6 +84,10 @@ class Template:
         return frozenset(path for path in _paths(tree) if path[0] in names)
 
     @cached_property
+    def _row_keys(self) -> list[str]:
+        return sorted(key for name, key in self.reads if name == "row" and key)
+
+    @cached_property
     def _compiled(self) -> jinja2.Template:
         return self._guard(lambda: self._compile(_TEXT, self._whole))
 
@@ -100,7 +106,8 @@ class Template:
             return action()
         except _FAILURES as error:
             cause = error.message if isinstance(error, jinja2.TemplateError) else str(error)
-            raise ChainstayError("template", f"In {shorten(self.source, 120)!r}: {cause}") from None
+            details = error.details if isinstance(error, UnclearError) else None
+            raise ChainstayError("template", f"In {shorten(self.source, 120)!r}: {cause}", details=details) from None
 
 
 def _joined(compiled: jinja2.Template, scope: Scope) -> str:
@@ -110,6 +117,11 @@ def _joined(compiled: jinja2.Template, scope: Scope) -> str:
         quota.allow(size)
         parts.append(part)
     return "".join(parts)
+
+
+def _with_notation(text: str, keys: list[str], scope: Scope) -> Any:
+    """Jinja prints a cell as plain text, but `-{{ row.amount }}` is still written as that column is."""
+    return made_from(text, *(lookup(scope.get("row"), key) for key in keys)) if keys else text
 
 
 def _paths(node: nodes.Node) -> Iterator[tuple[str, ...]]:

@@ -3,17 +3,18 @@
 import math
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, nodes
-from jinja2.filters import sync_do_sum as do_sum
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
 from chainstay.json_values import MISSING, explain_missing, lookup
-from chainstay.templates import filters, quota
+from chainstay.notation import made_from
+from chainstay.templates import arithmetic, filters, quota
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*|secret:[0-9a-f]+)(?::-([^}]*))?\}")
 ENVIRONMENT = "_environment"
@@ -35,7 +36,8 @@ class _Missing(StrictUndefined):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "+", "%"})
+    intercepted_binops = frozenset({"+", "-", "*", "/", "//", "%", "**"})
+    intercepted_unops = frozenset({"+", "-"})
 
     def __init__(self, finalize: Callable[[Any], str]) -> None:
         # No comments: `{#` is common in ordinary text.
@@ -49,15 +51,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals = {name: self.globals[name] for name in ("range", "dict", "namespace")}
         self.filters = {
             **filters.FILTERS,
-            "sum": self._sum,
+            "_compare": lambda left, name, right: arithmetic.COMPARISONS[name](left, right),
+            "_quoted": arithmetic.Quoted,
             "_method": filters.method,
             "_paced": quota.paced,
             "_authored": Authored,
         }
-
-    def _sum(self, items: Any, attribute: str | None = None, start: Any = 0) -> Any:
-        """Adding up lists takes quadratic time, so it is paced."""
-        return do_sum(self, quota.paced(items), attribute, start)
+        self.tests = {**self.tests, **arithmetic.TESTS}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, LoopContext | Namespace) or hasattr(type(obj), "_fields"):
@@ -79,16 +79,20 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_test(name, value, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        left, right = arithmetic.operands(operator, left, right)
         if operator == "%" and isinstance(left, str):
             return filters.percent(left, right)
         if operator == "**" and abs(left) > 1:
-            quota.allow(right * math.log10(abs(left)), 1000)
+            quota.allow(float(right) * math.log10(abs(left)), 1000)
         if operator == "*":
             _allow_product(left, right)
             _allow_product(right, left)
         if operator == "+" and isinstance(left, str | list) and isinstance(right, str | list):
             quota.allow(len(left) + len(right))
-        return super().call_binop(context, operator, left, right)
+        return made_from(arithmetic.calculate(self.binop_table[operator], left, right), left, right)
+
+    def call_unop(self, context: Context, operator: str, arg: Any) -> Any:
+        return arithmetic.calculate(self.unop_table[operator], arithmetic.operands("-", 0, arg)[1])
 
 
 def _allow_product(value: Any, times: Any) -> None:
@@ -138,6 +142,25 @@ class Rewriter(NodeTransformer):
     def visit_Concat(self, node: nodes.Concat) -> nodes.Filter:
         self.generic_visit(node)
         return _filter(nodes.List(node.nodes, lineno=node.lineno), "join")
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Expr:
+        self.generic_visit(node)
+        lefts = [node.expr, *(each.expr for each in node.ops)]
+        tests: list[nodes.Expr] = [
+            _filter(left, "_compare", nodes.Const(each.op), each.expr)
+            for left, each in zip(lefts, node.ops, strict=False)
+        ]
+        return reduce(nodes.And, tests)
+
+    def visit_Add(self, node: nodes.BinExpr) -> nodes.BinExpr:
+        self.generic_visit(node)
+        node.left, node.right = (
+            _filter(side, "_quoted") if isinstance(side, nodes.Const) and isinstance(side.value, str) else side
+            for side in (node.left, node.right)
+        )
+        return node
+
+    visit_Mul = visit_Mod = visit_Add
 
     def visit_CondExpr(self, node: nodes.CondExpr) -> nodes.CondExpr:
         self.generic_visit(node)

@@ -1,6 +1,7 @@
 import copy
 import socket
 from contextlib import suppress
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -45,7 +46,10 @@ def refusal(schema, value):
         (NUMBER, "\u22123,5", -3.5),
         (NUMBER, "0,125", 0.125),
         (NUMBER, "1.234", 1.234),
-        (NUMBER, "0.10000000000000001", 0.1),
+        (NUMBER, "0.10000000000000001", Decimal("0.10000000000000001")),
+        (NUMBER, "9.007.199.254.740.993,5", Decimal("9007199254740993.5")),
+        (TEXT, Decimal("9007199254740993.5"), "9007199254740993.5"),
+        (INTEGER, "1,200", 1200),
         (TEXT, "00501", "00501"),
         (TEXT, 501, "501"),
         (TEXT, 501.0, "501"),
@@ -101,7 +105,7 @@ def test_converts_only_what_the_schema_does_not_accept(schema, given_value, expe
         (NUMBER, "1,2,3", "expected a number"),
         (NUMBER, "NaN", "expected a number"),
         (NUMBER, "1e999", "without changing it"),
-        (NUMBER, "9007199254740993.5", "without changing it"),
+        (INTEGER, "1.250", "expected an integer"),
         ({"type": "array"}, "[NaN]", "expected a list"),
         (TEXT, True, "expected text, got true"),
         (TEXT, 1.5, "expected text"),

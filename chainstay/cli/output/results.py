@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_json
-
 from chainstay.activities.write_table import export
 from chainstay.cli.common import counted, printable, say
 from chainstay.clients.tables.writing import replacing
@@ -69,7 +67,7 @@ def _pieces(value: Any, margin: bytes, most_rows: float) -> Iterator[bytes]:
             yield b"," * bool(index) + inner + dumps(row)
         yield margin + b"]"
     elif not serialise(value)[1]:
-        yield to_json(value, indent=2 if margin else None, inf_nan_mode="null").replace(b"\n", margin)
+        yield dumps(value, indent=2 if margin else None).replace(b"\n", margin)
     else:
         named = isinstance(value, dict)
         yield b"{" if named else b"["

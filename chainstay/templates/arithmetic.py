@@ -1,0 +1,124 @@
+"""Operators and comparisons. Text that spells a number, as every CSV cell does, counts as that number."""
+
+import operator
+from collections.abc import Callable, Iterable
+from decimal import Context, Decimal, localcontext
+from typing import Any
+
+from chainstay.exact_json import fraction
+from chainstay.json_schema import spellings
+from chainstay.json_values import is_list, shorten
+
+REMEDY = "Convert it with `| int` or `| float`, or give its column a type under `columns`"
+_EXACT = Context(prec=100)
+
+
+class Quoted(str):
+    """Text that the template's author put in quotes, as in `'0' * 5`, and so meant as text."""
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float, Decimal)
+
+
+def numeric(value: Any) -> Any:
+    """The number that text spells. Anything else comes back as it is."""
+    return spellings.number(value) if isinstance(value, str) else value
+
+
+def operands(symbol: str, left: Any, right: Any) -> tuple[Any, Any]:
+    """What an arithmetic operator works on."""
+    texts = [each for each in (left, right) if isinstance(each, str)]
+    if not texts or (symbol in "+*%" and any(isinstance(each, Quoted) for each in texts)):
+        return left, right
+    if symbol == "+" and len(texts) == 2:
+        if all(map(spellings.is_number, texts)):
+            raise TypeError(
+                f"{left!r} and {right!r} are text, so `+` could add them or join them. To add: {REMEDY}. "
+                "To join, use `~`."
+            )
+        return left, right
+    left, right = numeric(left), numeric(right)
+    for each in (left, right):
+        # A word can be repeated and a pattern filled in, but `$5` was meant as a number.
+        if isinstance(each, str) and not (symbol == "%" or (symbol == "*" and not any(map(str.isdigit, each)))):
+            raise TypeError(f"{shorten(each, 60)!r} is text, not a number. {REMEDY}.")
+    return left, right
+
+
+def calculate(function: Callable[..., Any], *values: Any) -> Any:
+    """Applies an operator. With a number that is too long for a float, it works in decimal."""
+    if Decimal not in map(type, values) or not all(map(is_number, values)):
+        return function(*values)
+    with localcontext(_EXACT):
+        exact = [Decimal(repr(each)) if type(each) is float else Decimal(each) for each in values]
+        if function in (operator.floordiv, operator.mod):  # Decimal rounds these towards zero, and Python downwards.
+            whole, rest = divmod(exact[0], exact[1])
+            if rest and (rest < 0) != (exact[1] < 0):
+                whole, rest = whole - 1, rest + exact[1]
+            return fraction(str(whole if function is operator.floordiv else rest))
+        return fraction(str(function(*exact)))
+
+
+def equal(left: Any, right: Any) -> bool:
+    if isinstance(left, str) != isinstance(right, str):
+        text, other = (left, right) if isinstance(left, str) else (right, left)
+        if is_number(other):
+            return bool(spellings.number(text) == other)
+        if isinstance(other, bool):
+            return spellings.boolean(text) == other
+    return bool(left == right)
+
+
+def within(item: Any, items: Any) -> bool:
+    return any(equal(item, each) for each in items) if is_list(items) else item in items
+
+
+def _ordering(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], bool]:
+    def compare(left: Any, right: Any) -> bool:
+        if isinstance(left, str) or isinstance(right, str):
+            if all(is_number(each) or spellings.is_number(each) for each in (left, right)):
+                return bool(function(numeric(left), numeric(right)))
+            if is_number(left) or is_number(right):
+                text = left if isinstance(left, str) else right
+                raise TypeError(f"{shorten(text, 60)!r} is text, not a number. {REMEDY}.")
+        return bool(function(left, right))
+
+    return compare
+
+
+COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "eq": equal,
+    "ne": lambda left, right: not equal(left, right),
+    "lt": _ordering(operator.lt),
+    "lteq": _ordering(operator.le),
+    "gt": _ordering(operator.gt),
+    "gteq": _ordering(operator.ge),
+    "in": within,
+    "notin": lambda item, items: not within(item, items),
+}
+"""By the names that Jinja's parser gives the operators."""
+
+_TEST_NAMES = {
+    "eq": "eq == equalto",
+    "ne": "ne !=",
+    "lt": "lt < lessthan",
+    "lteq": "le <=",
+    "gt": "gt > greaterthan",
+    "gteq": "ge >=",
+    "in": "in",
+}
+TESTS: dict[str, Callable[..., bool]] = {
+    **{name: COMPARISONS[symbol] for symbol, names in _TEST_NAMES.items() for name in names.split()},
+    "divisibleby": lambda value, by: calculate(operator.mod, *operands("/", value, by)) == 0,
+    "even": lambda value: TESTS["divisibleby"](value, 2),
+    "odd": lambda value: calculate(operator.mod, *operands("/", value, 2)) == 1,
+}
+
+
+def sort_keys(values: Iterable[Any]) -> list[Any] | None:
+    """The values as numbers, if some are text and all spell one. Otherwise None."""
+    found = list(values)
+    if any(isinstance(each, str) for each in found) and all(is_number(v) or spellings.is_number(v) for v in found):
+        return [numeric(each) for each in found]
+    return None
