@@ -11,8 +11,11 @@ from chainstay.nodes.read_table import ReadTable
 async def prepare(step: ReadTable, context: CallContext) -> Call:
     path = await table_path(step.path, context)
     sheet = await context.text(step.sheet) or None
+    encoding = await context.text(step.encoding) or None
+    options = step.model_dump(include={"columns", "decimal", "dates", "totals"})
 
     async def send() -> dict[str, Any]:
-        return {"rows": await context.work.values.table(read_rows(path, sheet))}
+        rows = read_rows(path, sheet, encoding=encoding, note=context.work.notes.setdefault, **options)
+        return {"rows": await context.work.values.table(rows)}
 
     return Call(send, {"connection": "file", "tool": "read", "arguments": {"path": str(path)}}, write=False)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
@@ -44,6 +44,7 @@ Names = Annotated[
 ]
 Text = Annotated[str, BeforeValidator(_printed), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 """Text that YAML may have read as a number or as true or false."""
+Columns = dict[Text, Literal["string", "integer", "number", "boolean", "date"]]
 Condition = Annotated[bool | str, BeforeValidator(_expression)]
 
 

@@ -6,7 +6,7 @@ from pydantic import Field, SerializeAsAny
 from pydantic.json_schema import SkipJsonSchema
 
 from chainstay.flow.connection import Connections
-from chainstay.flow.fields import Spec, Text
+from chainstay.flow.fields import Columns, Spec, Text
 from chainstay.flow.step import Step
 
 
@@ -26,6 +26,8 @@ class Flow(Connections):
     """What it does."""
     inputs: dict[str, dict[str, Any]] | None = None
     """A JSON Schema per input, required unless it has a default. Without this section any input is taken."""
+    columns: Columns = {}
+    """Types for the columns of `--rows`: `string`, `integer`, `number`, `boolean` or `date`."""
     steps: list[SerializeAsAny[Step]] = Field(min_length=1)
     """The steps, in order."""
     output: Any = None

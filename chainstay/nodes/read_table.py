@@ -1,6 +1,6 @@
 from typing import Any, Literal
 
-from chainstay.flow.fields import Text
+from chainstay.flow.fields import Columns, Text
 from chainstay.flow.step import Step
 
 
@@ -15,6 +15,16 @@ class ReadTable(Step):
     """Relative to the worker's data folder, which a path made from data cannot leave."""
     sheet: Text | None = None
     """The sheet of a workbook."""
+    columns: Columns = {}
+    """Types for its columns: `string`, `integer`, `number`, `boolean` or `date`."""
+    encoding: Text | None = None
+    """Such as `cp1250` or `gbk`; by default it is detected."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of the columns whose own cells do not show it."""
+    dates: Literal["dmy", "mdy"] | None = None
+    """The order of day and month in the columns whose own cells do not show it."""
+    totals: Literal["keep", "drop"] | None = None
+    """Settles rows that may be totals or notes. By default a sure total is left out, and an unsure one refused."""
 
     def value(self, output: Any) -> Any:
         return output["rows"]

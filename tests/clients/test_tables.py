@@ -42,6 +42,8 @@ def read(tmp_path):
         CLEAN.replace("id,name", " id , name\u00a0"),
         CLEAN.replace(",", ", ").replace("Zoë", '"Zoë"'),
         CLEAN.replace("€,\n", "€"),
+        f"```csv\n{CLEAN}```\n",
+        CLEAN.replace("city\n", "city\n---,---,---\n"),
     ],
 )
 def test_files_as_people_save_them_read_like_clean_ones(read, content):
@@ -51,7 +53,6 @@ def test_files_as_people_save_them_read_like_clean_ones(read, content):
 @pytest.mark.parametrize(
     ("content", "rows"),
     [
-        ("", []),
         ("a,b\n", []),
         ("a;b\n1,5;2,5\n", [{"a": "1,5", "b": "2,5"}]),
         ("a,b\nx;y;z,1\n", [{"a": "x;y;z", "b": "1"}]),
@@ -88,6 +89,9 @@ def test_the_first_accent_may_come_late(read, encoding):
         ("csv", "a\né\n".encode() + b"x\n" * 40_000 + b"\xe9\n", "line 40003: the text is damaged"),
         ("csv", "a\nZoë\n".encode() + b"Ren\xe9e\n", "line 3: the text is damaged"),
         ("csv", b"PK\x03\x04\x14\x00\x00\x00\x08\x00\xff", "workbook"),
+        *[(extension, "", "the file is empty") for extension in ("csv", "xlsx", "json", "jsonl")],
+        ("csv", "\ufeff\r\n,,\r\n", "the file is empty"),
+        ("csv", "<!DOCTYPE html>\n<p>Please log in</p>\n", "a web page"),
         ("xlsx", "a,b\n", "not a workbook"),
         ("json", '{"rows": []}', "expected a list"),
         ("json", '[{"a": 1},\n{"a": NaN}]', "line 2: not valid JSON (NaN"),

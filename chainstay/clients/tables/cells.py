@@ -1,10 +1,10 @@
 """Values as the text of a cell."""
 
-import json
 import math
+from decimal import Decimal
 from typing import Any
 
-as_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+from chainstay.exact_json import encode
 
 
 def as_text(value: Any) -> str:
@@ -15,6 +15,6 @@ def as_text(value: Any) -> str:
     # The encoder gives the same text, several times more slowly.
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, int | Decimal) or (isinstance(value, float) and math.isfinite(value)):
         return str(value)
-    return as_json(value)
+    return encode(value)

@@ -10,7 +10,8 @@ from typing import Any, TextIO
 
 from chainstay import limits
 from chainstay.clients.tables import grid
-from chainstay.clients.tables.files import invalid, open_text
+from chainstay.clients.tables.encoding import open_text
+from chainstay.clients.tables.files import Record, invalid
 from chainstay.clients.tables.formulas import unguard
 
 SEPARATORS = "\t;,|"  # a tie goes to the one less likely to be part of a cell
@@ -19,14 +20,22 @@ _ONE_COLUMN = "\ud800"  # a separator that decoded text never holds
 _SAMPLE_CHARACTERS = 256 * 1024
 _DECLARED = re.compile(r'(?:sep=([^"\r\n])|"sep=([^"\r\n])")[,;\t ]*[\r\n]', re.IGNORECASE)
 _QUOTED = re.compile(rf'(?<![^{SEPARATORS}\r\n]) ?"(?:[^"]++|"")*+(?:"|\Z)')
+_WEB_PAGE = re.compile(r"\s*<(?:!doctype html|html[\s>])", re.IGNORECASE)
+_FENCE = re.compile(r"```+ ?\w*\s*")
+_RULE = re.compile(r"\s*:?-{3,}:?\s*")
+_MARKDOWN_STARTS = ("`", "-", ":", "")
+_RULE_LINES = 3
 
 
-def read(path: Path) -> Iterator[dict[str, Any]]:
+def read(path: Path, encoding: str) -> Iterator[Record]:
     csv.field_size_limit(limits.RESULT_BYTES)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         sample = file.read(_SAMPLE_CHARACTERS)
+        if _WEB_PAGE.match(sample):
+            raise invalid(path, "this is a web page, not a table. Check the export or the download that made it.")
         declared = _DECLARED.match(sample)
-        lines = [line for line in re.split(r"[\r\n]+", _QUOTED.sub("x", sample)) if line.strip()][: grid.SAMPLE_LINES]
+        lines = re.split(r"[\r\n]+", _QUOTED.sub("x", sample))
+        lines = [line for line in lines if line.strip() and not _FENCE.fullmatch(line)][: grid.SAMPLE_LINES]
         separator = (declared[1] or declared[2]) if declared else _separator(path, file, lines)
         header = next((line for line in lines[bool(declared) :] if separator in line), "")
         spaced = 0 < header.count(separator) == header.count(separator + " ")  # typed as "id, name, city"
@@ -49,13 +58,22 @@ def _separator(path: Path, file: TextIO, lines: list[str]) -> str:
     return next((separator for separator in ranked if separator in lines[0]), _ONE_COLUMN)
 
 
+def _is_markdown(cells: list[str], line: int) -> bool:
+    """A code fence, or the rule under a header, in a table that was copied from a chat or a document."""
+    filled = [cell for cell in cells if cell]
+    if len(filled) == 1:
+        return bool(_FENCE.fullmatch(cells[0]))
+    return line <= _RULE_LINES and bool(filled) and all(map(_RULE.fullmatch, filled))
+
+
 def _records(path: Path, file: TextIO, separator: str, **dialect: Any) -> Iterator[tuple[int, list[Any]]]:
     file.seek(0)
     reader = csv.reader(file, delimiter=separator, **dialect)
     line = 1
     try:
         for cells in reader:
-            yield line, [(unguard(cell) if cell[0] == "'" else cell) if cell else None for cell in cells]
+            if not (cells and cells[0][:1] in _MARKDOWN_STARTS and _is_markdown(cells, line)):
+                yield line, [(unguard(cell) if cell[0] == "'" else cell) if cell else None for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

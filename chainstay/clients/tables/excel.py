@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time, timedelta
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
+from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
+from zipfile import BadZipFile, is_zipfile
 
 from chainstay.clients.tables import grid
 from chainstay.clients.tables.cells import as_text
-from chainstay.clients.tables.files import invalid
+from chainstay.clients.tables.files import Record, Source, empty, invalid
+from chainstay.clients.tables.number_formats import code_formats, shown
 from chainstay.errors import suggest
 
 _ROWS = 1_048_576
@@ -18,9 +24,11 @@ _CELL_CHARACTERS = 32_767
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits
 
 
-def read(path: Path, sheet: str | None) -> Iterator[dict[str, Any]]:
+def read(path: Path, sheet: str | None) -> Source:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
+    if not path.stat().st_size:
+        raise empty(path)
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             if sheet is not None and sheet not in book.sheet_names:
@@ -35,12 +43,24 @@ def read(path: Path, sheet: str | None) -> Iterator[dict[str, Any]]:
                         f"Name the sheet to read, or remove the others. The sheets are: {', '.join(visible)}."
                     )
                     raise invalid(path, message)
-                lines: Iterable[list[Any]] = found.iter_rows(preserve_errors=True)
-                records = ((number, [_value(cell) for cell in cells]) for number, cells in enumerate(lines, 1))
-                yield from grid.rows(path, grid.filled_lines(records))
-    except CalamineError as error:
+                return partial(_records, path, found, code_formats(path, found.name) if is_zipfile(path) else {})
+            raise empty(path) if sheet is None else invalid(path, f"the sheet {sheet!r} is empty. Name another.")
+    except (CalamineError, BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
         message = f"not a workbook that can be read ({error}). Save it again as .xlsx, with no password."
         raise invalid(path, message) from None
+
+
+def _records(path: Path, sheet: Any, formats: dict[int, dict[int, str]]) -> Iterator[Record]:
+    def line(number: int, cells: list[Any]) -> tuple[int, list[Any]]:
+        values = [_value(cell) for cell in cells]
+        for column, code in formats[number].items() if number in formats else ():
+            at = column - (sheet.end[1] + 1 - len(values))  # Empty columns on the left are not given.
+            if 0 <= at < len(values) and type(values[at]) is int:
+                values[at] = shown(values[at], code)
+        return number, values
+
+    lines = starmap(line, enumerate(sheet.iter_rows(preserve_errors=True), 1))
+    return grid.rows(path, grid.filled_lines(lines))
 
 
 def _value(cell: Any) -> Any:

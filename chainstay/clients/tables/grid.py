@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from chainstay.clients.tables.files import invalid
+from chainstay.clients.tables.files import Record, empty, invalid
 
 SAMPLE_LINES = 50
 
@@ -37,10 +37,10 @@ def filled_lines(records: Iterable[tuple[int, list[Any]]]) -> Iterator[Line]:
             after_gap = True
 
 
-def rows(path: Path, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
+def rows(path: Path, lines: Iterator[Line]) -> Iterator[Record]:
     sample = list(islice(lines, SAMPLE_LINES))
     if not sample:
-        return
+        raise empty(path)
     start = header_position(path, sample)
     header = sample[start]
     names = _names(path, header)
@@ -49,7 +49,7 @@ def rows(path: Path, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
     if _spans_two_lines(*sample[start:]):
         raise invalid(path, "the header seems to take two lines. Keep one, which names every column.", header.number)
     unused = [name for at, name in unnamed if all(at not in line.filled() for line in sample[start:])]
-    for number, cells, _ in chain(sample[start + 1 :], lines):
+    for number, cells, after_gap in chain(sample[start + 1 :], lines):
         if len(cells) < width:
             cells = cells + [None] * (width - len(cells))
         elif len(cells) > width and not all(map(_blank, cells[width:])):
@@ -62,7 +62,7 @@ def rows(path: Path, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
         for name in unused:
             if _blank(row[name]):
                 del row[name]
-        yield row
+        yield number, row, after_gap
 
 
 def header_position(path: Path, sample: list[Line]) -> int:

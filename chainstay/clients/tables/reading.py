@@ -3,32 +3,54 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from chainstay import exact_json
 from chainstay.clients.tables import delimited, excel
-from chainstay.clients.tables.files import check_format, invalid, open_text
+from chainstay.clients.tables.columns import with_notations, with_types
+from chainstay.clients.tables.encoding import encoding_note, find_encoding, open_text
+from chainstay.clients.tables.files import Record, check_format, empty, invalid
+from chainstay.clients.tables.totals import data_records
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def read_rows(path: Path, sheet: str | None = None) -> Iterator[dict[str, Any]]:
-    """The file's rows, in order. A fault in the file is raised when the reading reaches it."""
+def read_rows(
+    path: Path,
+    sheet: str | None = None,
+    *,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    totals: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    note: Callable[[str], None] = lambda text: None,
+) -> Iterator[dict[str, Any]]:
+    """The file's rows, in order. A fault in the file is raised when the reading reaches it.
+
+    `note` is told what the user should know of the reading, such as that a total was left out.
+    """
     extension = check_format(path)
     if sheet is not None and extension != ".xlsx":
         raise invalid(path, "only an .xlsx file has sheets. Leave the sheet out.")
+    is_sheet = extension in (".csv", ".tsv", ".xlsx")
     try:
         if extension == ".xlsx":
-            yield from excel.read(path, sheet)
-        elif extension == ".json":
-            yield from _json(path)
-        elif extension in (".csv", ".tsv"):
-            yield from delimited.read(path)
+            source = excel.read(path, sheet)
         else:
-            yield from _json_lines(path)
+            taken = find_encoding(path, encoding)
+            if not encoding and (said := encoding_note(path, taken)):
+                note(said)
+            read = delimited.read if is_sheet else _json if extension == ".json" else _json_lines
+            source = partial(read, path, taken)
+        source = with_notations(source, decimal, dates, strict=is_sheet)
+        records = data_records(path, source, totals, note) if is_sheet else source()
+        for _, row, _ in with_types(path, records, columns, ragged=not is_sheet) if columns else records:
+            yield row
     except OSError as error:
         raise invalid(path, f"cannot be read ({error.strerror or error}). Check the path.") from None
 
@@ -48,7 +70,7 @@ def _row(text: str, start: int) -> tuple[dict[str, Any], int]:
     try:
         item, end = _decode(text, start)
         if _SURROGATE.search(text, start, end):
-            json.dumps(item, ensure_ascii=False).encode()
+            exact_json.encode(item).encode()
     except json.JSONDecodeError:
         raise
     except UnicodeEncodeError:
@@ -63,10 +85,12 @@ def _skip_space(text: str, start: int) -> int:
     return match.end() if match else start
 
 
-def _json(path: Path) -> Iterator[dict[str, Any]]:
-    with open_text(path) as file:
+def _json(path: Path, encoding: str) -> Iterator[Record]:
+    with open_text(path, encoding) as file:
         text = file.read()
     at = _skip_space(text, 0)
+    if at == len(text):
+        raise empty(path)
     if not text.startswith("[", at):
         message = 'expected a list of rows, such as [{"id": 1}]. For one object on each line, name the file .jsonl.'
         raise invalid(path, message, text.count("\n", 0, at) + 1)
@@ -74,9 +98,11 @@ def _json(path: Path) -> Iterator[dict[str, Any]]:
     try:
         at = _skip_space(text, at + 1)
         more = not text.startswith("]", at)
+        line, counted = 1, 0
         while more:
+            line, counted = line + text.count("\n", counted, at), at
             row, at = _row(text, at)
-            yield row
+            yield line, row, False
             at = _skip_space(text, at)
             if more := text.startswith(",", at):
                 at = _skip_space(text, at + 1)
@@ -86,8 +112,9 @@ def _json(path: Path) -> Iterator[dict[str, Any]]:
         raise invalid(path, f"not valid JSON ({error.msg}). Correct it.", error.lineno) from None
 
 
-def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    with open_text(path) as file:
+def _json_lines(path: Path, encoding: str) -> Iterator[Record]:
+    number = 0
+    with open_text(path, encoding) as file:
         for number, line in enumerate(file, 1):
             if not (text := line.strip()):
                 continue
@@ -97,4 +124,6 @@ def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
                     raise json.JSONDecodeError("Extra data", text, end)
             except json.JSONDecodeError as error:
                 raise invalid(path, f"not valid JSON ({error.msg}). Put one whole row on each line.", number) from None
-            yield row
+            yield number, row, False
+    if not number:
+        raise empty(path)

@@ -12,10 +12,11 @@ from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
 from chainstay.clients.tables import excel
-from chainstay.clients.tables.cells import as_json, as_text
+from chainstay.clients.tables.cells import as_text
 from chainstay.clients.tables.delimited import SEPARATORS
 from chainstay.clients.tables.files import check_format, invalid
 from chainstay.clients.tables.formulas import guard
+from chainstay.exact_json import encode
 
 # Every separator is quoted, not only the file's own, so that no reader that guesses splits a cell at one.
 _NEEDS_QUOTES = re.compile(rf'[{SEPARATORS}"\r\n]')
@@ -30,7 +31,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]], columns: Sequence[str
                 return excel.write(path, file, rows, columns)
             if extension in (".csv", ".tsv"):
                 return _delimited(path, file, rows, columns, "," if extension == ".csv" else "\t")
-            lines = (as_json({name: row[name] for name in columns if name in row}).encode() for row in rows)
+            lines = (encode({name: row[name] for name in columns if name in row}).encode() for row in rows)
             return _json(file, lines) if extension == ".json" else _json_lines(file, lines)
     except OSError as error:
         raise invalid(path, f"cannot be written ({error.strerror or error}). Check the path and the disk.") from None
@@ -97,4 +98,6 @@ def _json_lines(file: BinaryIO, lines: Iterable[bytes]) -> int:
     for line in lines:
         file.write(line + b"\n")
         count += 1
+    if not count:
+        file.write(b"\n")  # A file with nothing in it is read as a failed export.
     return count

@@ -1,0 +1,102 @@
+"""Turns a file's bytes into text."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from chainstay.clients.tables.files import invalid, option
+
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+_LATIN = ("cp1252", "cp1250", "cp1254")
+_OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "gb18030", "big5", "cp932", "cp949")
+# A list of Western names mixes languages, so it fits no one language's model as well as a list of Czech names does.
+# So another code page must lead Windows-1252 by the first factor to be a candidate, and by the second to be sure.
+_POSSIBLE_LEAD, _SURE_LEAD = 1.5, 3
+_BLOCK_BYTES = 64 * 1024
+_SAMPLE_BYTES = 16 * 1024
+_WORD = re.compile(rb"[^\x00-\x2f;]+")
+# Accents or quotes in UTF-8. Read as a Latin code page for the sake of one stray byte, they would be garbled.
+_UTF8_IN_LATIN = re.compile(rb"(?:\xc3|\xe2\x80)[\x80-\xbf]")
+
+
+def find_encoding(path: Path, given: str | None) -> str:
+    with path.open("rb") as file:
+        start = file.read(_BLOCK_BYTES)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise invalid(path, "this is a workbook or an archive, not text. Save it as .xlsx or as CSV.")
+        if given:
+            return _named(path, given)
+        sample = start if b"\0" in start or start.startswith(codecs.BOM_UTF8) else _telling_words(file)
+    if not sample:
+        return "utf-8-sig"
+
+    from chardet import detect_all
+
+    # A word in another script is a run of high bytes, where an accent stands alone.
+    known = _UNICODE + _LATIN + (_OTHER_SCRIPTS if re.search(rb"[\x80-\xff]{2}", sample) else ())
+    found = detect_all(sample, ignore_threshold=True, include_encodings=known, compat_names=False)
+    name = found[0]["encoding"]
+    if name is None:
+        raise invalid(path, f"this is not text in a known encoding. Save it as UTF-8, or give {option('encoding')}.")
+    if name == "utf-8" or (name.startswith("cp125") and _UTF8_IN_LATIN.search(sample)):
+        return "utf-8-sig"
+    western = next((each["confidence"] for each in found if each["encoding"] == "cp1252"), 0)
+    if name in _UNICODE or found[0]["confidence"] >= _SURE_LEAD * western:
+        return name
+    # The Spanish ñ is the Polish ń, which seldom comes without other Polish letters.
+    words = (word for word in sample.split() if _differs(word.replace(b"\xf1", b""), name))
+    if found[0]["confidence"] >= _POSSIBLE_LEAD * western and (word := next(words, None)):
+        readings = " or ".join(f"{word.decode(each, 'replace')[:40]!r} in {each}" for each in (name, "cp1252"))
+        raise invalid(path, f"a word could be {readings}. Save the file as UTF-8, or give {option('encoding')}.")
+    return "cp1252"
+
+
+def _differs(word: bytes, encoding: str) -> bool:
+    return word.decode(encoding, "replace") != word.decode("cp1252", "replace")
+
+
+def _telling_words(file: BinaryIO) -> bytes:
+    """The first words that are not ASCII, wherever they are. The others would only outweigh them."""
+    file.seek(0)
+    sample = b""
+    while len(sample) < _SAMPLE_BYTES and (block := file.read(_BLOCK_BYTES)):
+        block += file.readline(_BLOCK_BYTES * 256)  # so as not to end inside a character
+        if not block.isascii():
+            sample += b"".join(b"\n%b\n" % word for word in _WORD.findall(block) if not word.isascii())
+    return sample
+
+
+def _named(path: Path, given: str) -> str:
+    try:
+        "".encode(given)  # Unlike a look-up, this refuses codecs that are not for text.
+    except (LookupError, ValueError):
+        raise invalid(path, f"there is no encoding {given!r}. Use a name such as utf-8, cp1252 or gbk.") from None
+    name = codecs.lookup(given).name
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def encoding_note(path: Path, encoding: str) -> str | None:
+    if encoding.startswith("utf"):
+        return None
+    name = encoding.replace("cp125", "Windows-125")
+    return f"{path.name} was read as {name}. If its letters come out wrong, give {option('encoding')}."
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding=encoding, newline="") as file:
+            yield file
+    except UnicodeError as error:
+        line = None
+        if isinstance(error, UnicodeDecodeError):
+            with path.open(encoding=encoding, errors="replace") as file:
+                line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), None)
+        message = (
+            f"the text is damaged, mixes encodings, or is not {encoding.removesuffix('-sig')}. "
+            f"Save the file as UTF-8, or give {option('encoding')}."
+        )
+        raise invalid(path, message, line) from None
