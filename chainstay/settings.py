@@ -55,3 +55,18 @@ class Settings(BaseModel):
             if found.st_mode & 0o077 and found.st_uid == os.getuid() and not found.st_mode & stat.S_ISVTX:
                 folder.chmod(0o700)
         return home / name
+
+
+def load_env_file(connections: Path) -> bool:
+    """Sets the variables of the `.env` beside the connections file, except those that are set. False if it has none."""
+    path = connections.parent / ".env"
+    if not path.is_file():  # A virtual environment may have that name.
+        return False
+    from dotenv import load_dotenv
+
+    try:
+        # Without interpolation, so that a `$` in a password stays as it is.
+        return load_dotenv(path, interpolate=False, encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise ChainstayError("invalid_input", f"{path} cannot be read: {cause}.") from None

@@ -1,5 +1,6 @@
 """What `check` looks for beyond a file's own shape: sub-flows, scripts, and the servers as they are now."""
 
+import os
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
@@ -14,16 +15,18 @@ from chainstay.connections import policy, resolve
 from chainstay.engine.call import ResolvedConnection
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.checks import Keys, Problem
-from chainstay.flow.connection import Connection
+from chainstay.flow.connection import Connection, Connections
 from chainstay.flow.model import Flow
 from chainstay.flow.step import Step
 from chainstay.formats.loading import read_flow
 from chainstay.json_schema.schema import Schema
 from chainstay.nodes import NODES
 from chainstay.nodes.agent import Agent
+from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.nodes.script import Script
 from chainstay.templates.render import texts, uses_data
+from chainstay.templates.sandbox import VARIABLE
 
 
 def scripts_of(flow: Flow) -> Iterator[tuple[Keys, Script]]:
@@ -45,6 +48,31 @@ async def find_problems(servers: Servers, path: Path, *, live: bool = False) -> 
     finally:
         await checker.engine.close()
     return sorted(map(servers.secrets.redact, checker.lines), key=_file_and_line)
+
+
+def unset_variables(servers: Servers, path: Path) -> list[str]:
+    """The `${NAME}`s without a value here, in a valid flow, its sub-flows and the connections that they use."""
+    shared = servers.catalog.connections()
+    written: list[Any] = [shared.model_dump()]
+    if path.resolve() != servers.settings.connections.resolve():
+        # The catalog's flows have their credentials moved to the vault, with any variable inside them.
+        found = servers.catalog.with_sub_flows(servers.catalog.at(path)).values()
+        paths = [Path(each.origin.path) for each in found if each.origin]
+        written = [_written(read_flow(each, NODES, servers.settings.model).checked(), shared) for each in paths]
+    outside = (re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", text, flags=re.DOTALL) for _, text in texts(written))
+    required = {match[1] for text in outside for match in VARIABLE.finditer(text) if match[2] is None}
+    return sorted(required - os.environ.keys())
+
+
+def _written(flow: Flow, shared: Connections) -> list[Any]:
+    names = {used for step in flow.steps for used in step.connections_used() if isinstance(used, str)}
+    accounts = {step.account for step in flow.steps if isinstance(step, ClaudeStep)}
+    return [
+        flow.output,
+        [value for step in flow.steps for _, value, _ in step.templates()],
+        [each.model_dump() for name, each in (shared.connections | flow.connections).items() if name in names],
+        [each.model_dump() for name, each in (shared.accounts | flow.accounts).items() if name in accounts],
+    ]
 
 
 class _Checker:

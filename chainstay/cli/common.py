@@ -71,9 +71,10 @@ def asynchronous(command: Callable[P, Coroutine[Any, Any, int | None]]) -> Calla
 
 
 def load_settings(**given: Any) -> "Settings":
-    from chainstay.settings import Settings
+    from chainstay.settings import Settings, load_env_file
 
-    return Settings.load(**given)
+    settings = Settings.load(**given)
+    return Settings.load(**given) if load_env_file(settings.connections) else settings
 
 
 @asynccontextmanager
@@ -82,12 +83,13 @@ async def connected(
     nodes: "Sequence[NodeType]" = (),
     *,
     say: Callable[[str], None] = say,
+    announce: bool = False,
     meanwhile: "Callable[[Runtime], object] | None" = None,
     **options: Any,
 ) -> AsyncIterator["Runs"]:
     """The Temporal that its own settings name, or else the embedded one. `options` go to the client.
 
-    `meanwhile` is called before connecting, while the embedded server starts.
+    `meanwhile` is called before connecting, while the embedded server starts. `announce` says where that server is.
     """
     from chainstay.dev_server.embedded import EmbeddedServer
 
@@ -104,6 +106,8 @@ async def connected(
         if meanwhile:
             meanwhile(plugin.runtime)
         try:
+            if server and announce:
+                server.announce()
             client = await connect(plugin, server.wait().address if server else None, **options)
         except RuntimeError as error:
             message = (

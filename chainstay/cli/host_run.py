@@ -11,7 +11,7 @@ from chainstay.cli.common import say
 from chainstay.errors import ChainstayError
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import View
-from chainstay.settings import Settings
+from chainstay.settings import Settings, load_env_file
 from chainstay.worker import RUN_QUEUE, ChainstayPlugin, connect
 
 _PLACES = ("flows", "connections", "data")
@@ -42,6 +42,7 @@ async def find_host(runs: Runs, view: View) -> tuple[Runs, Host]:
         raise ChainstayError("invalid_input", message)
     settings = runs.runtime.settings
     places = {name: Path(found[name]) for name in _PLACES} | {"home": settings.private_folder("")}
+    load_env_file(places["connections"])
     plugin = ChainstayPlugin(settings.model_copy(update=places))
     client = await connect(plugin, runs.client.service_client.config.target_host)
     return Runs(client), Host(view.task_queue, found["cwd"])

@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from chainstay.cli.common import exit_status, say
-from chainstay.errors import ChainstayError
+from chainstay.errors import ChainstayError, suggest
 
 # Command: the module in `commands` that defines it, as a function of the same name.
 COMMANDS = {
@@ -49,6 +49,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = COMMANDS.get(cmd_name)
         return getattr(import_module(f"chainstay.cli.commands.{module}"), cmd_name) if module else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not (args[0].startswith("-") or ctx.resilient_parsing):
+            ctx.fail(f"There is no command {args[0]!r}. {suggest(args[0], COMMANDS, 'commands')}")
+        return super().resolve_command(ctx, args)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,4 +1,4 @@
-"""Finds and dials MCP servers for the commands that need no Temporal."""
+"""Finds flows and MCP servers, and dials the servers, for the commands that need no Temporal."""
 
 import logging
 import shlex
@@ -76,6 +76,22 @@ class Servers:
     def _typed(self, fields: dict[str, Any]) -> Connection:
         self.secrets.learn({"connections": {"typed": fields}})
         return Connection.model_validate(fields)
+
+
+def find_flow(name: str, settings: Settings) -> Path:
+    """The file of the flow with this name or stem: in the folder of flows, or else in the current one."""
+    secrets = Secrets(settings.private_folder("secrets"))
+    known: list[str] = []
+    for folder in (settings.flows, Path()):
+        catalog = Catalog(settings.model_copy(update={"flows": folder}), NODES, secrets)
+        if catalog.has(name):
+            return catalog.path_of(name)
+        scanned = catalog.scan()
+        if path := next((path for path in scanned if name in (path.stem, path.name)), None):
+            return path
+        known += [loaded.good.name for loaded in scanned.values() if loaded.good]
+    message = f"There is no file {name!r}, and no flow of that name in {settings.flows} or in this folder."
+    raise ChainstayError("invalid_input", f"{message} {suggest(Path(name).stem, known, 'flows')}")
 
 
 def _the_one(name: str, found: dict[Path, Connection]) -> Connection:

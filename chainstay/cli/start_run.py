@@ -18,8 +18,9 @@ from chainstay.cli.options import OutputOptions, approver
 from chainstay.cli.output.wording import command
 from chainstay.cli.servers import Servers
 from chainstay.clients.tables import read_rows
-from chainstay.engine.launches import checked_input
+from chainstay.engine.launches import checked_input, split_rows
 from chainstay.errors import ChainstayError
+from chainstay.flow.checks import needs_rows
 from chainstay.flow.model import Flow
 from chainstay.formats.native import restore_flow
 from chainstay.protocol.messages import Options
@@ -43,6 +44,7 @@ async def run_here(runs: Runs, file: Path, asked: StartOptions, wanted: OutputOp
     given = read_input(asked.input_json, asked.pairs, flow)
     if view := await _existing(runs, flow.name, asked):
         return await continue_run.resume(runs, view, wanted, wait=True)
+    _check_rows_given(flow, given, asked)
     # Or a slip in a late script would be found after the writes before it.
     has_scripts = any(script for each in catalog.with_sub_flows(flow).values() for script in scripts_of(each))
     if has_scripts and (problems := await find_problems(Servers(runs.runtime.settings), file)):
@@ -84,6 +86,7 @@ async def start_deployed(runs: Runs, name: str, asked: StartOptions, wanted: Out
             return await continue_run.resume(runs, view, wanted, wait=True)
         return await leave_to_workers(runs, view.record.id, wanted, wait=False)
     if flow and not (isinstance(given, dict) and "rows" in given):
+        _check_rows_given(flow, given, asked)
         checked_input(flow, given, has_rows=bool(asked.rows))
     options = Options(approved_by=approver(wanted.yes), dry_run=asked.dry_run) if wanted.yes or asked.dry_run else None
     handle = await _start(runs, name, given, asked, id=asked.run_id, options=options)
@@ -95,8 +98,18 @@ async def start_deployed(runs: Runs, name: str, asked: StartOptions, wanted: Out
 
 
 async def _start(runs: Runs, flow: str | Flow, given: Any, asked: StartOptions, **how: Any) -> RunHandle:
-    rows = read_rows(asked.rows, asked.sheet) if asked.rows else None
+    rows = None
+    if asked.rows:
+        columns = (flow if isinstance(flow, Flow) else runs.runtime.catalog.named(flow)).columns
+        options = {name: getattr(asked, name) for name in ("encoding", "decimal", "dates", "totals")}
+        rows = read_rows(asked.rows, asked.sheet, columns=columns, note=say, **options)
     return await runs.start(flow, given, rows=rows, limit=asked.limit, **how)
+
+
+def _check_rows_given(flow: Flow, given: Any, asked: StartOptions) -> None:
+    if not asked.rows and split_rows(flow, given)[1] is None and (place := needs_rows(flow)):
+        message = f"{place} reads `rows`. Give a table with --rows, or a list as the input `rows`."
+        raise ChainstayError("invalid_input", message)
 
 
 async def _existing(runs: Runs, flow: str, asked: StartOptions) -> View | None:

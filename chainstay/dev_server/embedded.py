@@ -40,7 +40,6 @@ class EmbeddedServer:
         self._hold: IO[str] | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
         self._released = threading.Event()
-        self._announced = False
 
     def __enter__(self) -> Self:
         self.start()
@@ -80,18 +79,19 @@ class EmbeddedServer:
             if self._gave_up() or time.monotonic() > deadline:
                 raise self._failure()
             time.sleep(0.005)
-        found = ServerAddress(
+        return ServerAddress(
             f"{keeper.HOST}:{server['port']}", f"http://{keeper.HOST}:{server['ui_port']}", server["pid"]
         )
-        if not self._announced:
-            self._announced = True
-            self._say(f"Temporal is at {found.address}, with its web UI at {found.ui_url}")
-            if self._port not in (0, server["port"]):
-                self._say(
-                    f"Port {self._port} was taken. If that is a Temporal server that you would rather use, "
-                    f"set TEMPORAL_ADDRESS={keeper.HOST}:{self._port}"
-                )
-        return found
+
+    def announce(self) -> None:
+        """Says where the server is, once it is up."""
+        found = self.wait()
+        self._say(f"Temporal is at {found.address}, with its web UI at {found.ui_url}")
+        if self._port and found.address != f"{keeper.HOST}:{self._port}":
+            self._say(
+                f"Port {self._port} was taken. If that is a Temporal server that you would rather use, "
+                f"set TEMPORAL_ADDRESS={keeper.HOST}:{self._port}"
+            )
 
     def release(self) -> None:
         """Lets go. The server stops a few seconds after its last user does."""

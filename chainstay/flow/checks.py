@@ -1,5 +1,6 @@
 """What can be found wrong with a flow whose fields all have the right shape."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from graphlib import CycleError
@@ -13,6 +14,7 @@ from chainstay.templates.render import template, texts, uses_data
 
 Keys = tuple[Any, ...]
 _EVERYWHERE = ("input", "rows", "steps", "run")
+_OPTIONAL_ROWS = re.compile(r"\|\s*(?:default|d)\b|\bis (?:not )?(?:un)?defined|\bif\b")
 
 
 class Problem(NamedTuple):
@@ -43,6 +45,17 @@ def check_connections(file: Connections, flow: Flow | None = None) -> Iterator[P
         yield from _check_templates(connection.address(), at, (*_EVERYWHERE, "row", "error", "previous"), flow, ids)
         for index, rule in enumerate(connection.guardrails):
             yield from _check_templates(rule.when, (*at, "guardrails", index, "when"), ("arguments", "annotations"))
+
+
+def needs_rows(flow: Flow) -> str | None:
+    """The first place that cannot do without the run's table. One behind a condition or a `default` may."""
+    always = [step for step in flow.steps if step.when is True and not (step.after or step.catches)]
+    places = {flow.place(step.id): [value for _, value, _ in step.templates()] for step in always}
+    for place, value in (places | {f"The output of {flow.name}": flow.output}).items():
+        for _, text in texts(value):
+            if "rows" in graph.reads(flow, text) and not _OPTIONAL_ROWS.search(text):
+                return place
+    return None
 
 
 def _check_edges(flow: Flow, ids: list[str]) -> Iterator[Problem]:

@@ -24,7 +24,7 @@ def test_ui_holds_the_embedded_server_for_other_commands(shell, monkeypatch):
     found = json.loads(process.stdout.readline())
     assert build_opener(ProxyHandler({})).open(found["ui"]).status == 200
     said = shell("runs", "--json")
-    assert (said.json, found["address"] in said.err) == ([], True)
+    assert (said.json, "Temporal is at" in said.err) == ([], False)
     process.send_signal(signal.SIGINT)
     assert process.wait(timeout=30) == 0
 

@@ -84,6 +84,8 @@ async def test_a_fresh_server_is_usable_private_and_keeps_runs_for_30_days(home)
         assert (home / "temporal" / "temporal.db-wal").exists()
         assert "dynamic config" not in (home / "temporal" / "server.log").read_text().lower()
         assert server.wait() == found
+        assert said == []
+        server.announce()
     assert len(said) == 1
     assert found.address in said[0]
     with embedded(home) as following:
@@ -96,6 +98,7 @@ def test_the_wanted_port_is_used_when_free_and_explained_when_taken(home):
         port = holder.getsockname()[1]
         with embedded(home / "a", said.append, port) as server:
             assert server.wait().address != f"127.0.0.1:{port}"
+            server.announce()
     assert f"TEMPORAL_ADDRESS=127.0.0.1:{port}" in said[1]
     with embedded(home / "b", port=port) as server:
         assert server.wait().address == f"127.0.0.1:{port}"

@@ -17,16 +17,20 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @asynchronous
 async def check(files: tuple[Path, ...], live: bool, connections: Path | None) -> int:
     """Report every problem in flow files."""
-    from chainstay.cli.check_flow import find_problems
+    from chainstay.cli.check_flow import find_problems, unset_variables
     from chainstay.cli.servers import Servers
 
     found: dict[str, None] = {}
     for file in files:
         async with Servers(load_settings(flows=file.resolve().parent, connections=connections)) as servers:
             problems = await find_problems(servers, file, live=live)
+            unset = [] if problems else unset_variables(servers, file)
         found |= dict.fromkeys(problems)
         if not problems:
             say(f"{file} is valid.")
+        if unset:  # No fault of the file's: the workers may have them.
+            remedy = "Set each where the flow runs, or in a .env beside the connections file."
+            say(f"Variables that are not set here: {', '.join(unset)}. {remedy}")
     if found:
         say("\n".join([*(line.removeprefix(f"{Path.cwd()}/") for line in found), f"{counted(len(found), 'problem')}."]))
     return 2 if found else 0

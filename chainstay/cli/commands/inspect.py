@@ -82,6 +82,7 @@ def ui(as_json: bool) -> None:
         message = "Temporal's settings name a server of your own, so use its web UI. `ui` is for the embedded one."
         raise ChainstayError("invalid_input", message)
     with EmbeddedServer(load_settings().private_folder(""), say) as server, suppress(KeyboardInterrupt):
+        server.announce()
         found = server.wait()
         click.echo(json.dumps({"address": found.address, "ui": found.ui_url}) if as_json else found.ui_url)
         say("It stays up until you press Ctrl-C.")

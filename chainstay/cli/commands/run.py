@@ -32,6 +32,10 @@ class StartOptions:
     pairs: tuple[str, ...] = ()
     rows: Path | None = None
     sheet: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    dates: str | None = None
+    totals: str | None = None
     limit: int | None = None
     dry_run: bool = False
     run_id: str | None = None
@@ -43,6 +47,10 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         input_options,
         click.option("--rows", type=table, help="The table that the flow sees as `rows`."),
         click.option("--sheet", help="The sheet of an .xlsx table.  [default: the first]"),
+        click.option("--encoding", metavar="NAME", help="The table's encoding, such as cp1250.  [default: detected]"),
+        click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if cells leave it open."),
+        click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="Day or month first, if cells leave it open."),
+        click.option("--totals", type=click.Choice(["keep", "drop"]), help="What to do with rows that may be totals."),
         click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Take only the first N rows."),
         out_option,
         click.option("--dry-run", is_flag=True, help="Check and show the calls, but send no write and no prompt."),
@@ -57,12 +65,18 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("flow")
 @_run_options
+@flows_option
 @asynchronous
-async def run(file: Path, connections: Path | None, **options: Any) -> int:
-    """Run a flow file here, on a worker of its own."""
+async def run(flow: str, flows: Path | None, connections: Path | None, **options: Any) -> int:
+    """Run a flow here, on a worker of its own. FLOW is its file or its name."""
     asked, wanted = _split(**options)
+    file = Path(flow)
+    if not file.is_file():
+        from chainstay.cli.servers import find_flow
+
+        file = find_flow(flow, load_settings(flows=flows, connections=connections))
     settings = load_settings(flows=file.resolve().parent, connections=connections)
 
     def check(runtime: "Runtime") -> None:
@@ -93,8 +107,9 @@ async def start(name: str, flows: Path | None, connections: Path | None, wait: b
 
 def _split(out: Path | None, as_json: bool, yes: bool, **options: Any) -> tuple[StartOptions, OutputOptions]:
     asked = StartOptions(**options)
-    if not asked.rows and (asked.limit or asked.sheet):
-        raise click.UsageError("--limit and --sheet apply to the table given with --rows, and there is none.")
+    for option in ("limit", "sheet", "encoding", "decimal", "dates", "totals"):
+        if options[option] and not asked.rows:
+            raise click.UsageError(f"--{option} applies to the table given with --rows, and there is none.")
     if out and asked.rows and out.exists() and out.samefile(asked.rows):
         raise click.UsageError("--out would overwrite the table given with --rows. Name another file.")
     name = asked.run_id

@@ -62,5 +62,5 @@ async def _serve(settings: "Settings", stack: ExitStack, stop: asyncio.Event, *,
         interceptors.extend(deployed.interceptors(stack, runtime.secrets.redact))
 
     options: dict[str, Any] = {"runtime": monitor.telemetry, "interceptors": interceptors}
-    async with connected(settings, say=log.info, meanwhile=observe, **options) as runs:
+    async with connected(settings, say=log.info, announce=True, meanwhile=observe, **options) as runs:
         await deployed.work(runs, monitor, stop, new_store=new_store)
