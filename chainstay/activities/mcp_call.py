@@ -9,7 +9,7 @@ from chainstay.engine.call import Call, CallContext, ResolvedConnection
 from chainstay.errors import ChainstayError, suggest
 from chainstay.exact_json import parsed_or_text
 from chainstay.json_schema.schema import Schema
-from chainstay.json_values import as_text, dumps, is_list, kind_of, loads
+from chainstay.json_values import as_text, is_list, kind_of, without_tables
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.templates.render import Scope, render, uses_data
 
@@ -80,7 +80,7 @@ def _render_arguments(written: dict[str, Any] | str, scope: Scope) -> dict[str, 
     if not isinstance(arguments, dict):
         raise ChainstayError("invalid_arguments", f"`arguments` gave {kind_of(arguments)}, not an object.")
     nested = any(is_list(value) or isinstance(value, dict) for value in arguments.values())
-    return loads(dumps(arguments)) if nested else arguments  # Tables become lists.
+    return without_tables(arguments) if nested else arguments
 
 
 def _fit(
@@ -108,7 +108,9 @@ def _fit(
     try:
         return tool, schema.convert({k: v for k, v in rendered.items() if k not in left_out}), left_out
     except ChainstayError as error:
-        raise ChainstayError(error.code, f"The arguments do not fit {name}: {error.message}") from None
+        raise ChainstayError(
+            error.code, f"The arguments do not fit {name}: {error.message}", details=error.details
+        ) from None
 
 
 def _is_empty(step: McpCall, context: CallContext, key: str, value: Any) -> bool:

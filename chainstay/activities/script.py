@@ -6,8 +6,9 @@ from typing import Any
 from chainstay import limits
 from chainstay.clients.javascript import JavaScript
 from chainstay.engine.call import Call, CallContext
-from chainstay.json_values import dumps, loads
+from chainstay.json_values import without_tables
 from chainstay.nodes.script import Script
+from chainstay.notation import as_in
 from chainstay.storage.values import serialise
 
 
@@ -17,8 +18,9 @@ async def prepare(step: Script, context: CallContext) -> Call:
 
     async def send() -> dict[str, Any]:
         has_tables = serialise(variables)[1]
-        plain = await asyncio.to_thread(lambda: loads(dumps(variables))) if has_tables else variables
+        plain = await asyncio.to_thread(without_tables, variables) if has_tables else variables
         engine = context.work.runtime.client(JavaScript)
-        return {"result": await engine.run(step.javascript, plain, seconds=step.timeout or limits.SCRIPT_SECONDS)}
+        result = await engine.run(step.javascript, plain, seconds=step.timeout or limits.SCRIPT_SECONDS)
+        return {"result": await asyncio.to_thread(as_in, result, plain) if has_tables else as_in(result, plain)}
 
     return Call(send, variables, write=False, audited=False, timed=False)

@@ -4,7 +4,7 @@ from chainstay import limits
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.launches import checked_input, save_launch
 from chainstay.errors import ChainstayError
-from chainstay.json_values import dumps, is_list, kind_of, loads
+from chainstay.json_values import dumps, is_list, kind_of, without_tables
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.protocol.messages import Job, Launch
 
@@ -18,7 +18,7 @@ async def prepare(step: SubFlow, context: CallContext) -> Call:
     rows = await context.render(step.rows)
     if step.rows is not None and not is_list(rows):
         raise ChainstayError("template", f"`rows` gave {kind_of(rows)}, not a table or a list.")
-    rendered = await context.compute(lambda value, _: loads(dumps(value)), await context.render(step.input))
+    rendered = await context.compute(lambda value, _: without_tables(value), await context.render(step.input))
     given = checked_input(flow, rendered, has_rows=rows is not None)
     if work.runtime.secrets.clean(given, dumps(given)) is not given:
         message = "A sub-flow's input is recorded, so it may hold no credential. Write the ${NAME} in the sub-flow."

@@ -12,7 +12,7 @@ from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Pro
 from chainstay.clients.retry_after import is_throttled, retry_after
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
-from chainstay.exact_json import parsed_or_text
+from chainstay.exact_json import parsed_or_text, tagged, untag_json
 
 _REDIRECTS = 10
 _BODY_IN_MESSAGE = 300
@@ -76,7 +76,9 @@ class Http:
                 content = body.encode()
                 fields.setdefault("content-type", b"text/plain; charset=utf-8")
             elif body is not None:
-                content = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+                content = untag_json(
+                    json.dumps(tagged(body), ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+                )
                 fields.setdefault("content-type", b"application/json")
         except (TypeError, ValueError) as error:
             raise ChainstayError("invalid_arguments", f"The request cannot be encoded: {error}.") from None

@@ -10,6 +10,7 @@ import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ class JavaScript:
             if not name.replace("$", "_").isidentifier():
                 raise ChainstayError("script_error", f"{name!r} cannot name a JavaScript variable. Rename it.")
         try:
-            arguments = json.dumps(list(variables.values()), allow_nan=False, separators=(",", ":"))
+            arguments = json.dumps(list(variables.values()), allow_nan=False, separators=(",", ":"), default=_as_double)
         except (TypeError, ValueError, RecursionError) as error:
             raise ChainstayError("script_error", f"The script's variables are not JSON: {error}.") from None
         return await self._call(body, ", ".join(variables), arguments, seconds)
@@ -164,3 +165,13 @@ def _explain(error: str, body: str, parameters: str) -> str:
     numbers = (int(call or place) for call, place in _FRAME.findall(stack.strip()))
     line = next((number - 1 for number in numbers if number > 1), None)  # line 1 is ours
     return f"Line {min(line, len(body.splitlines()))} of the script: {message}" if line else message
+
+
+def _as_double(value: Any) -> float:
+    """Some programs print every double with 17 digits. JavaScript would round any other long number."""
+    if not isinstance(value, Decimal):
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    if Decimal(f"{float(value):.17g}") != value:
+        message = f"JavaScript would round {str(value)[:60]}. Give it to the script with `| string` or `| round`."
+        raise ChainstayError("script_error", message)
+    return float(value)

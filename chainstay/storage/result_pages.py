@@ -85,7 +85,7 @@ def shape(step: CallStep, items: list[Any], entries: list[Entry]) -> tuple[list[
             kept.append(rows.merged(item, step, entry["value"]))
         elif state == "ok":
             # Under `first_only` the one value gives its rows once, not once for each row that it covers.
-            new = [] if entry.get("covered") else rows.from_value(step, entry["value"])
+            new = [] if entry.get("covered") else rows.from_value(step, entry["value"], item)
             kept += new if step.mode == "replace" else [rows.untouched(item)]
             added += new if step.mode == "append" else []
         elif state in SETTLED and "error" in entry:

@@ -10,7 +10,7 @@ from typing import Any
 from chainstay.clients.claude.names import fingerprinted, is_plain, readable
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tool_schemas import api_schema, original_arguments
-from chainstay.exact_json import parsed_or_text
+from chainstay.exact_json import encode, parsed_or_text
 
 __all__ = ["ConnectorServer", "api_names", "api_schema", "connector_fields", "original_arguments", "tool_result"]
 
@@ -78,7 +78,7 @@ def tool_result(tool_use_id: str, content: Iterable[Json], *, structured: Any = 
     blocks = [block for each in content for block in _blocks(each, images=not is_error)]
     blocks = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
     if structured is not None and not any(_repeats(each, structured) for each in content):
-        blocks.append(_text(json.dumps(structured, ensure_ascii=False)))
+        blocks.append(_text(encode(structured)))
     blocks = blocks or [_text("[The tool returned nothing.]")]
     return {"type": "tool_result", "tool_use_id": tool_use_id, "content": blocks, "is_error": is_error}
 

@@ -23,6 +23,7 @@ from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.framing import Lines
 from chainstay.clients.mcp.replies import Replies
 from chainstay.errors import ChainstayError
+from chainstay.exact_json import untag_json
 
 # The guard reads the server's id and waits for its pipe to close, as it does even when the worker is killed.
 _GUARD = ["/bin/sh", "-c", 'read -r server || exit; read -r _; exec "$@" "$server"', "chainstay-guard"]
@@ -80,7 +81,7 @@ class Child:
         return f"{words} The end of its stderr:\n{tail}" if tail else words
 
     async def send(self, item: SessionMessage, /) -> None:
-        line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
+        line = untag_json(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()) + b"\n"
         delivery = current.get() if isinstance(item.message, JSONRPCRequest) else None
         if delivery and delivery.is_stale:
             raise anyio.BrokenResourceError

@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from chainstay.exact_json import tag_json, untagged
+
 Json = dict[str, Any]
 
 EDGE_BYTES = 200
@@ -86,7 +88,9 @@ def whole_number(value: Any) -> int | None:
 
 
 def _decode(text: bytes | str) -> Any:
-    return from_json(text)
+    content = text.encode() if isinstance(text, str) else text
+    exact = tag_json(content) if b'"structuredContent"' in content else content
+    return from_json(content) if exact == content else untagged(from_json(exact))
 
 
 def _mended(data: bytes, encoding: str) -> str:

@@ -18,6 +18,7 @@ from chainstay.clients.mcp.messages import Json, whole_number
 from chainstay.clients.mcp.questions import Resume
 from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, tool_result
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, TransientError, UnprovenError
+from chainstay.exact_json import tagged
 from chainstay.json_schema.schema import Schema
 
 # How long a tool list is kept: where the server gives no `ttlMs`, and at the most.
@@ -148,7 +149,7 @@ class Session:
                     await self.tools()
                     connection = await self.open()
                 headers = mcp_param_headers(self._header_maps.get(params["name"], {}), params["arguments"])
-            result = await connection.request(method, params, headers, on_progress, resume, read_only=read_only)
+            result = await connection.request(method, tagged(params), headers, on_progress, resume, read_only=read_only)
             check_complete(self.endpoint, result)
             return result
 

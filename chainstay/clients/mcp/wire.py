@@ -18,6 +18,7 @@ from yarl import URL
 
 from chainstay.clients.mcp.delivery import Delivery
 from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
+from chainstay.exact_json import untag_json
 
 DRAIN_SECONDS = 0.25
 _LONGEST_HEADER = 65_536
@@ -34,7 +35,9 @@ class Wire(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         delivery: Delivery = request.extensions["delivery"]
         limits, url = request.extensions.get("timeout", {}), request.url
-        content = await request.aread()
+        content = untag_json(await request.aread())
+        if content:
+            request.headers["Content-Length"] = str(len(content))
         body = _Unsent(content, delivery) if content else None
         earlier, delivery.may_have_run = delivery.may_have_run, True
         _longest_idle.set(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS)
