@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 Place = tuple[Any, ...]
+_CONTAINERS = (dict, list)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class Notation(NamedTuple):
@@ -54,11 +56,15 @@ def find_cells(value: Any, place: Place = ()) -> Iterator[tuple[Place, Cell]]:
             yield from find_cells(item, (*place, key))
 
 
-_CONTAINERS = (dict, list)
+def may_hold_cells(row: Any) -> bool:
+    """A quick test, for each row of a table."""
+    return not (isinstance(row, dict) and _SCALARS.issuperset(map(type, row.values())))
 
 
 def as_in(value: Any, source: Any) -> Any:
     """A value that was made from `source` by way of JSON, in which the text of each of its cells is that cell again."""
+    if not may_hold_cells(source):
+        return value
     cells: dict[str, Cell] = {text: text for _, text in find_cells([source])}
 
     def restore(item: Any) -> Any:

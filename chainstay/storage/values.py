@@ -10,7 +10,7 @@ from typing import Any
 
 from chainstay import exact_json
 from chainstay.json_values import Row, digest, dumps, loads
-from chainstay.notation import Notation, cell, find_cells
+from chainstay.notation import Notation, cell, find_cells, may_hold_cells
 from chainstay.protocol.messages import Value
 from chainstay.storage.blobs import Blobs
 
@@ -117,19 +117,20 @@ class Values:
         pages: list[Page] = []
         columns: dict[str, Any] = {}
         page: list[bytes] = []
-        items: list[Any] = []
+        with_cells: dict[int, Any] = {}
         size = 0
 
         def flush() -> None:
-            pages.append((self._store(b"[%s]%s" % (b",".join(page), _notations(items))), len(page)))
+            pages.append((self._store(b"[%s]%s" % (b",".join(page), _notations(with_cells))), len(page)))
             page.clear()
-            items.clear()
+            with_cells.clear()
 
         for row in rows:
             if isinstance(row, dict):
                 columns.update(row)
+            if may_hold_cells(row):
+                with_cells[len(page)] = row
             page.append(dumps(row))
-            items.append(row)
             size += len(page[-1])
             if len(page) == PAGE_ROWS or size > PAGE_BYTES:
                 flush()

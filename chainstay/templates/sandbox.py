@@ -108,6 +108,13 @@ def _filter(node: nodes.Expr, name: str, *args: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(node, name, list(args), [], None, None, lineno=node.lineno)
 
 
+def _is_quoted(node: nodes.Expr, parent: nodes.Expr) -> bool:
+    """Whether it is text in quotes, or the start of a chain such as `'+' + code + number`."""
+    if isinstance(node, nodes.Add) and isinstance(parent, nodes.Add):
+        return _is_quoted(node.left, node) or _is_quoted(node.right, node)
+    return isinstance(node, nodes.Const) and isinstance(node.value, str)
+
+
 class Rewriter(NodeTransformer):
     """Applies the rules that Jinja has no setting for."""
 
@@ -153,11 +160,10 @@ class Rewriter(NodeTransformer):
         return reduce(nodes.And, tests)
 
     def visit_Add(self, node: nodes.BinExpr) -> nodes.BinExpr:
+        left, right = (_is_quoted(side, node) for side in (node.left, node.right))
         self.generic_visit(node)
-        node.left, node.right = (
-            _filter(side, "_quoted") if isinstance(side, nodes.Const) and isinstance(side.value, str) else side
-            for side in (node.left, node.right)
-        )
+        node.left = _filter(node.left, "_quoted") if left else node.left
+        node.right = _filter(node.right, "_quoted") if right else node.right
         return node
 
     visit_Mul = visit_Mod = visit_Add

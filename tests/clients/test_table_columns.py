@@ -135,6 +135,7 @@ def test_a_cell_is_read_by_its_column_then_the_option_then_the_file(read, conten
         ("x;y\n1.250;a\n2.375;b\n", NUMBER, "--decimal"),
         ("x;y\n1.250;1,2\n2.375;see above\n", NUMBER, "--decimal"),
         ("x;y\n1.250;a\n2.375;b\n1,5;c\n1.5;d\n", NUMBER, "--decimal"),
+        ("x;y\n1.250;v1.2\n2.375;v1.3\n", NUMBER, "--decimal"),
         ("x;y\n1.000;a\n2.000;b\n", INTEGER, "--decimal"),
         ("x;y\n1/2/2027;a\n3/4/2027;b\n", DATE, "--dates"),
     ],

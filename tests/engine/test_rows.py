@@ -105,7 +105,7 @@ async def test_where_keeps_rows_uncalled(project, ledger):
 @pytest.mark.parametrize(
     ("fields", "values", "rows"),
     [
-        ({}, {"a": 1, "b": "new", "c": 2}, [{"a": "1", "b": "old", "x_b": "new", "c": 2}] * 2),
+        ({"overwrite": False}, {"a": 1, "b": "new", "c": 2}, [{"a": "1", "b": "old", "x_b": "new", "c": 2}] * 2),
         ({}, {"_success": False}, [{"a": "1", "b": "old", "c": None, "x__success": False}] * 2),
         ({"select": "v"}, {"v": [7]}, [{"a": "1", "b": "old", "c": None, "x": [7]}] * 2),
         ({"into": "c"}, {"v": 7}, [{"a": "1", "b": "old", "c": {"v": 7}}] * 2),

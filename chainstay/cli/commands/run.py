@@ -73,7 +73,7 @@ async def run(flow: str, flows: Path | None, connections: Path | None, **options
     """Run a flow here, on a worker of its own. FLOW is its file or its name."""
     asked, wanted = _split(**options)
     file = Path(flow)
-    if not file.is_file():
+    if file.is_dir() or not file.exists():
         from chainstay.cli.servers import find_flow
 
         file = find_flow(flow, load_settings(flows=flows, connections=connections))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _TWO_READINGS = re.compile(
     r"\D{0,5}[1-9]\d{0,2}[.,](?P<thousandths>\d{3})\D{0,5}\Z"
     r"|\s*0?(?P<first>[1-9]|1[0-2])[-/. ]+0?(?!(?P=first)\D)(?:[1-9]|1[0-2])[-/. ]+\d{4}(?!\d)"
 )
+_SHAPES = bytes.maketrans(b"123456789,/- ", b"000000000....")
+_ROWS_AT_ONCE = 100
 _MOSTLY = 0.8
 
 
@@ -32,12 +35,15 @@ class _Evidence:
     orders: set[str] = field(default_factory=set)
     filled: int = 0
     numbers: int = 0
+    """Its cells that are numbers, bare or with a currency. A version such as `v1.2` is none."""
     uneven: bool = False
     example: str = ""
 
     def add(self, text: str) -> None:
         self.filled += 1
-        if unclear := _TWO_READINGS.match(text):
+        if text.isdigit():
+            self.numbers += 1
+        elif unclear := _TWO_READINGS.match(text):
             self.example = self.example or text
             self.uneven |= unclear["thousandths"] not in (None, "000")
             self.numbers += unclear["thousandths"] is not None
@@ -46,7 +52,7 @@ class _Evidence:
             if min(first, second) <= 12 < max(first, second) <= 31:
                 self.orders.add("dmy" if first > 12 else "mdy")
         elif (amount := AMOUNT.fullmatch(text)) and spellings.is_number(amount["number"]):
-            self.numbers += 1
+            self.numbers += text == text.upper()
             if mark := spellings.decimal_mark(amount["number"]):
                 self.marks.add(mark)
 
@@ -58,20 +64,31 @@ def with_notations(source: Source, decimal: str | None, dates: str | None, *, st
     """
     notations: dict[str, Notation] = {}
 
+    def mark(row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if type(value) is str and (found := _TWO_READINGS.match(value)):
+                if not notations:
+                    notations.update(_survey(source, decimal, dates))
+                notation = notations.get(name)  # None if the file has changed meanwhile.
+                if notation and (strict or (notation.decimal if found["thousandths"] else notation.dates)):
+                    row[name] = cell(value, notation)
+
     def records() -> Iterator[Record]:
-        unclear = _TWO_READINGS.match
-        for record in source():
-            row = record[1]
-            for name, value in row.items():
-                if type(value) is str and (found := unclear(value)):
-                    if not notations:
-                        notations.update(_survey(source, decimal, dates))
-                    notation = notations[name]
-                    if strict or (notation.decimal if found["thousandths"] else notation.dates):
-                        row[name] = cell(value, notation)
-            yield record
+        unread = source()
+        while some := list(islice(unread, _ROWS_AT_ONCE)):
+            if _may_be_unclear(some):
+                for _, row, _ in some:
+                    mark(row)
+            yield from some
 
     return records
+
+
+def _may_be_unclear(records: list[Record]) -> bool:
+    """A quick test, which spares most files a look at each cell."""
+    text = "\n".join([value for _, row, _ in records for value in row.values() if type(value) is str])
+    shape = text.encode(errors="replace").translate(_SHAPES)
+    return b"0.000" in shape or b"..000" in shape
 
 
 def _survey(source: Source, decimal: str | None, dates: str | None) -> dict[str, Notation]:
