@@ -8,8 +8,10 @@ from typing import Any
 from chainstay.exact_json import fraction
 from chainstay.json_schema import spellings
 from chainstay.json_values import is_list, shorten
+from chainstay.templates import quota
 
 REMEDY = "Convert it with `| int` or `| float`, or give its column a type under `columns`"
+_NUMBERS = (int, float, Decimal)
 _EXACT = Context(prec=100)
 
 
@@ -18,7 +20,7 @@ class Quoted(str):
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float, Decimal)
+    return type(value) in _NUMBERS
 
 
 def numeric(value: Any) -> Any:
@@ -31,6 +33,8 @@ def operands(symbol: str, left: Any, right: Any) -> tuple[Any, Any]:
     texts = [each for each in (left, right) if isinstance(each, str)]
     if not texts or (symbol in "+*%" and any(isinstance(each, Quoted) for each in texts)):
         return left, right
+    if symbol == "%" and isinstance(left, str) and "%" in left:
+        return left, right  # A pattern to fill in.
     if symbol == "+" and len(texts) == 2:
         if all(map(spellings.is_number, texts)):
             raise TypeError(
@@ -40,8 +44,8 @@ def operands(symbol: str, left: Any, right: Any) -> tuple[Any, Any]:
         return left, right
     left, right = numeric(left), numeric(right)
     for each in (left, right):
-        # A word can be repeated and a pattern filled in, but `$5` was meant as a number.
-        if isinstance(each, str) and not (symbol == "%" or (symbol == "*" and not any(map(str.isdigit, each)))):
+        # A word can be repeated, but `$5` was meant as a number.
+        if isinstance(each, str) and (symbol != "*" or any(map(str.isdigit, each))):
             raise TypeError(f"{shorten(each, 60)!r} is text, not a number. {REMEDY}.")
     return left, right
 
@@ -71,7 +75,15 @@ def equal(left: Any, right: Any) -> bool:
 
 
 def within(item: Any, items: Any) -> bool:
-    return any(equal(item, each) for each in items) if is_list(items) else item in items
+    """As `equal` with any of a list's items, but at the speed of `in` wherever the types allow."""
+    if item in items or not is_list(items):
+        return item in items
+    kinds = set(map(type, items))
+    if isinstance(item, str):
+        if not kinds.isdisjoint(_NUMBERS) and spellings.number(item) in items:
+            return True
+        return bool in kinds and spellings.boolean(item) in items
+    return any(issubclass(kind, str) for kind in kinds) and any(equal(item, each) for each in quota.paced(items))
 
 
 def _ordering(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], bool]:

@@ -35,6 +35,7 @@ def value(expression):
         ("[['b', 'A'] | sort, ['b', 'A'] | max, [[1], [2]] | sum(start=[])]", [["A", "b"], "b", [1, 2]]),
         ("[row.price | float, row.price | int, row.price | round(1), '-3' | abs]", [12.5, 12, 12.5, 3]),
         ("['x' | int(7), row.none | int, true | int, true | float, 2 | float]", [7, None, 1, 1.0, 2.0]),
+        ("[('%s' ~ '!') % row.zip, row.qty in ['3', 4], row.paid in [true]]", ["00501!", False, True]),
         ("'+' + row.qty + row.ten", "+210"),
         ("['0' * 3, '00' + row.qty, row.qty ~ row.ten, '%s!' % row.qty]", ["000", "002", "210", "2!"]),
         ("[long, long | float, long + 0.01, long * 100]", [LONG, LONG, Decimal("12345678901234567.90"), LONG * 100]),

@@ -15,6 +15,8 @@ _OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "gb18030", "big5", "cp
 # A list of Western names mixes languages, so it fits no one language's model as well as a list of Czech names does.
 # So another code page must lead Windows-1252 by the first factor to be a candidate, and by the second to be sure.
 _POSSIBLE_LEAD, _SURE_LEAD = 1.5, 3
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_HEADER_BYTES = 32  # UTF-16 without a mark has a zero byte among these.
 _BLOCK_BYTES = 64 * 1024
 _SAMPLE_BYTES = 16 * 1024
 _WORD = re.compile(rb"[^\x00-\x2f;]+")
@@ -29,7 +31,7 @@ def find_encoding(path: Path, given: str | None) -> str:
             raise invalid(path, "this is a workbook or an archive, not text. Save it as .xlsx or as CSV.")
         if given:
             return _named(path, given)
-        sample = start if b"\0" in start or start.startswith(codecs.BOM_UTF8) else _telling_words(file)
+        sample = start if b"\0" in start[:_HEADER_BYTES] or start.startswith(_MARKS) else _telling_words(file)
     if not sample:
         return "utf-8-sig"
 
