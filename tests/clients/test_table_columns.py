@@ -218,6 +218,11 @@ def test_an_unsure_total_is_refused_until_the_option_settles_it(read, foot):
     assert len(read(ITEMS + foot, totals="keep")) == 2 + len(foot.strip().splitlines())
 
 
+@pytest.mark.parametrize("content", ["name,amount\nTotal,0\n", ITEMS + "```\nAnything else?\n"])
+def test_a_total_of_nothing_and_words_after_a_fence_are_refused(read, content):
+    assert "--totals" in refusal(read, content).message
+
+
 def test_a_subtotal_far_from_the_end_is_found(read):
     with pytest.raises(ChainstayError, match="line 4"):
         read(ITEMS + "Subtotal,30\n" + "C,5\n" * 50)

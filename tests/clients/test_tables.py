@@ -42,6 +42,8 @@ def read(tmp_path):
         CLEAN.replace("id,name", " id , name\u00a0"),
         CLEAN.replace(",", ", ").replace("Zoë", '"Zoë"'),
         CLEAN.replace("€,\n", "€"),
+        CLEAN.replace("Köln\n", "Köln\nid,name,city\n"),
+        "| id  | name | city |\n|-----|:---|---|\n| 007 | Zoë | Köln |\n| 2   | Renée € | |\n",
         f"```csv\n{CLEAN}```\n",
         CLEAN.replace("city\n", "city\n---,---,---\n"),
     ],

@@ -40,6 +40,8 @@ def read(path: Path, encoding: str) -> Iterator[Record]:
         header = next((line for line in lines[bool(declared) :] if separator in line), "")
         spaced = 0 < header.count(separator) == header.count(separator + " ")  # typed as "id, name, city"
         records = _records(path, file, separator, strict=True, skipinitialspace=spaced)
+        if separator == "|" and header.startswith("| "):  # A Markdown table, whose cells are padded.
+            records = ((line, [(cell or "").strip() or None for cell in cells]) for line, cells in records)
         yield from grid.rows(path, grid.filled_lines(islice(records, bool(declared), None)))
 
 
@@ -72,7 +74,10 @@ def _records(path: Path, file: TextIO, separator: str, **dialect: Any) -> Iterat
     line = 1
     try:
         for cells in reader:
-            if not (cells and cells[0][:1] in _MARKDOWN_STARTS and _is_markdown(cells, line)):
+            if cells and cells[0][:1] in _MARKDOWN_STARTS and _is_markdown(cells, line):
+                if cells[0].startswith("`"):
+                    yield line, []  # What follows a closing fence is set apart, as by an empty line.
+            else:
                 yield line, [(unguard(cell) if cell[0] == "'" else cell) if cell else None for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:

@@ -50,6 +50,8 @@ def rows(path: Path, lines: Iterator[Line]) -> Iterator[Record]:
         raise invalid(path, "the header seems to take two lines. Keep one, which names every column.", header.number)
     unused = [name for at, name in unnamed if all(at not in line.filled() for line in sample[start:])]
     for number, cells, after_gap in chain(sample[start + 1 :], lines):
+        if cells == header.cells and width > 1:  # Exports that were joined, or printed page by page.
+            continue
         if len(cells) < width:
             cells = cells + [None] * (width - len(cells))
         elif len(cells) > width and not all(map(_blank, cells[width:])):

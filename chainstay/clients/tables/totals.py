@@ -78,10 +78,11 @@ def _judge_foot(last: list[Record], sums: Callable[[], dict[int, Sums]]) -> dict
     spaced = start > 1 and all(after_gap for _, _, after_gap in last[1:start])
     verdicts: dict[int, Verdict] = {}
     above: Verdict = "data"
-    for line, row, after_gap in last[start:] if start else last[1:]:
+    for line, row, after_gap in last[start:]:
         cells = _filled(row)
+        set_apart = after_gap and not spaced and line != last[0][0]
         if len(cells) == 1 and _amount(cells[0]) is None and not _starts_with_label(row):
-            verdict: Verdict = "unsure" if above == "data" and after_gap and not spaced else above
+            verdict: Verdict = "unsure" if above == "data" and set_apart else above
         else:
             verdict = _judge_total(row, sums().get(line))
         verdicts[line] = above = verdict
