@@ -100,6 +100,16 @@ async def test_a_session_lost_while_idle_is_replaced(pool, monkeypatch, status, 
         assert server.methods.count("initialize") == 2
 
 
+async def test_a_stateless_server_that_is_replaced_by_an_older_one(pool, start):
+    server = start("http-stateless")
+    session = await pool.session(server.endpoint())
+    await session.tools()
+    server.command.append("--handshake")
+    await asyncio.to_thread(server.restart)
+    assert (await session.call_tool("get", {"id": 1}, read_only=True))["structuredContent"]["id"] == 1
+    assert not session.stateless
+
+
 async def test_a_server_that_refuses_pings_keeps_its_session(pool, monkeypatch):
     monkeypatch.setattr(remote, "TRUST_SECONDS", 0)
     async with scripted(refuses_ping=True) as server:
@@ -138,6 +148,16 @@ async def test_no_write_is_lost_to_a_server_that_closes_idle_connections(writer)
             return len(server.calls)
 
     assert await asyncio.gather(*map(paced, (0.5, 1, 2))) == [3, 3, 3]
+
+
+async def test_a_read_that_meets_a_closing_connection_goes_again(pool):
+    async with scripted(idle=0.3) as server:
+        session = await connect(pool, server)
+        await asyncio.sleep(0.3)
+        assert await session.tools() == {}
+        await asyncio.sleep(0.3)
+        await session.call_tool("read", {}, read_only=True)
+        assert len(server.calls) == 1
 
 
 async def test_a_connection_that_closed_unnoticed_is_not_used(writer):

@@ -308,7 +308,7 @@ class Connection:
             if error.code == UNSUPPORTED_PROTOCOL_VERSION and await self._discover(math.inf):
                 return
             raise
-        self._version = result.get("protocolVersion")
+        self._version = result.get("protocolVersion") or LATEST_HANDSHAKE_VERSION
         if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
             raise ChainstayError(
                 "connection", f"{self.endpoint} speaks MCP version {self._version!r}, which Chainstay does not know."

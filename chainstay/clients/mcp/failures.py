@@ -93,8 +93,8 @@ class StatusError(Exception):
 
     @property
     def may_be_lost_session(self) -> bool:
-        """The protocol's status for a lost session is 404, but many servers answer 400."""
-        return self.in_session and self.status in (400, 404)
+        """The protocol's status for a lost session is 404, but many servers answer 400, some with no id for it."""
+        return self.status == 400 or (self.status == 404 and self.in_session)
 
     @property
     def is_lost_session(self) -> bool:

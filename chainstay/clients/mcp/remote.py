@@ -1,6 +1,5 @@
 """The SDK's two HTTP transports, on an HTTP client that keeps track of what was sent."""
 
-import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -47,7 +46,8 @@ class Remote(httpx2.AsyncClient):
         self._looked_for_login = False
         self._listening = anyio.Event()
         self._has_stream = False
-        self._answered_at = -math.inf
+        self._has_failed = False
+        self._answered_at = 0.0
         self._legacy = legacy
         self.has_session = legacy
         _check_url(endpoint)
@@ -61,7 +61,8 @@ class Remote(httpx2.AsyncClient):
     def may_have_lost_session(self) -> bool:
         """On the older transport a session ends with its stream, so there is nothing to ask."""
         trust = TRUST_SECONDS_WITH_STREAM if self._has_stream else TRUST_SECONDS
-        return self.has_session and not self._legacy and time.monotonic() - self._answered_at > trust
+        is_quiet = self.has_session and time.monotonic() - self._answered_at > trust
+        return not self._legacy and (self._has_failed or is_quiet)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -105,7 +106,7 @@ class Remote(httpx2.AsyncClient):
             raise httpx2.ReadError("The call was cancelled")
         except Exception as error:
             if request.method == "POST" and not (isinstance(error, StatusError) and error.status == 429):
-                self._answered_at = -math.inf
+                self._has_failed = True
             raise WireError(error) from None
         finally:
             if request.method == "GET":
@@ -135,7 +136,7 @@ class Remote(httpx2.AsyncClient):
             in_session = self.has_session and response.request.method == "POST"
             raise StatusError(response, body, in_session=in_session)
         self.has_session |= MCP_SESSION_ID in response.headers
-        self._answered_at = time.monotonic()
+        self._has_failed, self._answered_at = False, time.monotonic()
 
     async def _reply(self, response: httpx2.Response, delivery: Delivery) -> httpx2.Response:
         """Goes by the body where the content type is missing or wrong."""
@@ -167,7 +168,7 @@ class Remote(httpx2.AsyncClient):
             return _rewritten(response, _EVENTS, stream=_EventStream(response, Events(self._replies, delivery)))
 
         def on_close() -> None:
-            self._has_stream, self._answered_at = False, -math.inf
+            self._has_stream, self._has_failed = False, True
 
         self._has_stream = True
         return _rewritten(response, _EVENTS, stream=_EventStream(response, Events(self._replies, None), on_close))

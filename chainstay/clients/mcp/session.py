@@ -206,7 +206,7 @@ class Session:
                     "connection", f"{self.endpoint} sent a tool list that is no list. Check the server."
                 )
             known = len(found)
-            found |= {tool["name"]: tool for tool in tools if isinstance(tool, dict) and "name" in tool}
+            found |= {each["name"]: each for each in tools if isinstance(each, dict) and type(each.get("name")) is str}
             # Zero is what SDKs send when nobody has chosen, and to obey it would list the tools for every row.
             if (milliseconds := whole_number(page.get("ttlMs")) or 0) > 0:
                 ttl = min(milliseconds, 1000 * (ttl or LONGEST_TOOLS_SECONDS)) / 1000

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,17 @@ from chainstay.exact_json import untag_json
 
 DRAIN_SECONDS = 0.25
 _LONGEST_HEADER = 65_536
-_longest_idle: ContextVar[float] = ContextVar("longest_idle")
+
+
+@dataclass(slots=True)
+class _Reuse:
+    """For how long a request's connection may have been idle, and for how long it had been."""
+
+    limit: float
+    idle: float = 0.0
+
+
+_reuse: ContextVar[_Reuse] = ContextVar("reuse")
 
 
 class Wire(httpx2.AsyncBaseTransport):
@@ -34,13 +45,23 @@ class Wire(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         delivery: Delivery = request.extensions["delivery"]
+        reuse = _Reuse(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS)
+        try:
+            return await self._send(request, delivery, reuse)
+        except httpx2.ReadError:
+            if not (delivery.read_only and reuse.idle > WRITE_IDLE_SECONDS):
+                raise
+        # The server was probably closing the connection as idle, and a read can simply go again.
+        return await self._send(request, delivery, _Reuse(WRITE_IDLE_SECONDS))
+
+    async def _send(self, request: httpx2.Request, delivery: Delivery, reuse: _Reuse) -> httpx2.Response:
         limits, url = request.extensions.get("timeout", {}), request.url
         content = untag_json(await request.aread())
         if content:
             request.headers["Content-Length"] = str(len(content))
         body = _Unsent(content, delivery) if content else None
         earlier, delivery.may_have_run = delivery.may_have_run, True
-        _longest_idle.set(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS)
+        _reuse.set(reuse)
         try:
             response = await (self._session or self._open()).request(
                 request.method,
@@ -84,10 +105,12 @@ class _Connector(aiohttp.TCPConnector):
         self._idle_since: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        reuse = _reuse.get()
         while True:
             connection = await super().connect(*args, **kwargs)
             since = self._idle_since.get(connection.protocol)
-            if since is None or (time.monotonic() - since < _longest_idle.get() and _is_quiet(connection)):
+            reuse.idle = 0.0 if since is None else time.monotonic() - since
+            if since is None or (reuse.idle < reuse.limit and _is_quiet(connection)):
                 break
             connection.close()
         protocol = connection.protocol
