@@ -7,6 +7,7 @@ from typing import Any
 import httpx2
 
 from chainstay import limits
+from chainstay.clients.half_characters import without_half_characters
 from chainstay.clients.headers import TOKEN, checked_header
 from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
 from chainstay.clients.retry_after import is_throttled, retry_after
@@ -195,7 +196,7 @@ def _result(response: httpx2.Response, content: bytearray, accept_errors: bool) 
     text = content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
     # Plain text such as 12345 stays text; a list or an object is JSON whatever the server calls it.
     is_json = "json" in response.headers.get("content-type", "").lower() or text.lstrip().startswith(("{", "["))
-    body = (parsed_or_text(text) if is_json else text) if text else None
+    body = (parsed_or_text(without_half_characters(text)) if is_json else text) if text else None
     if status < 400 or accept_errors:
         return {"status": status, "headers": dict(response.headers), "body": body}
     start = " ".join(text[:_BODY_IN_MESSAGE].split())

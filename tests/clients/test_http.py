@@ -67,6 +67,7 @@ async def failure(call):
     ("content", "kind", "body"),
     [
         (b'{"id": 123456789012345678901234567890}', "application/json", {"id": 123456789012345678901234567890}),
+        (b'["cut \\ud83d"]', "application/json", ["cut \ufffd"]),
         (b"5", "application/problem+json", 5),
         (b"[1]", "text/plain", [1]),
         (b"12345", "text/plain", "12345"),

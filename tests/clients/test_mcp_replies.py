@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import asyncio
+import gzip
 import json
 import sys
 
@@ -36,6 +37,7 @@ BENT = [
     (OK.replace("$ID", "$ID.0"), "ok"),
     (OK.replace('"jsonrpc": "2.0", ', ""), "ok"),
     (OK.replace('"result"', '"error": null, "took": NaN, "result"'), "ok"),
+    (result(content=json.dumps({"a": "😀 \ud83d"})), r'{"a": "\ud83d\ude00 \ufffd"}'),
     (result(content="ok"), "ok"),
     (result(content={"text": "ok"}, isError="false"), "ok"),
     (result(content=[None, {"type": "text", "text": {"a": 1}}], isError=None), '{"a":1}'),
@@ -90,6 +92,9 @@ async def test_bent_http_responses_are_understood(pool):
             (f"\xef\xbb\xbf: hi\r\n\r\ndata: ping\r\n\r\ndata: {{}}\r\n\r\ndata: {OK}\r\n\r\n", {"type": EVENTS}),
         ]:
             assert await text(session, reply, **shape) == "ok"
+        for kind, body in (("application/json", OK), (EVENTS, f"data: {OK}\n\n")):
+            packed = gzip.compress(body.replace("$ID", "null").encode()).decode("latin-1")
+            assert await text(session, packed, type=kind, headers={"content-encoding": "gzip"}) == "ok"
         assert await text(session, OK.replace("ok", "café"), type="application/json; charset=iso-8859-1") == "café"
 
 

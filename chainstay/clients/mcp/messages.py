@@ -7,15 +7,14 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from chainstay.clients.half_characters import without_half_characters
 from chainstay.exact_json import tag_json, untagged
 
 Json = dict[str, Any]
 
 EDGE_BYTES = 200
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.S)
-_FLAW = re.compile(
-    r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<half>\\ud[89a-f][0-9a-f]{2})|(?P<control>[\x00-\x1f])", re.I
-)
+_CONTROL = re.compile(r"[\x00-\x1f]")
 # Servers write a reply's id either before its result or after it.
 _REPLY_ID = re.compile(
     rb'^\s*\{[^{]*"id"\s*:\s*"?(\d{1,18})[^{]*"(?:result|error)"'
@@ -101,10 +100,8 @@ def _mended(data: bytes, encoding: str) -> str:
         text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
     if not text.lstrip().startswith(("{", "[")):
         return text
-    return _STRING.sub(lambda string: _FLAW.sub(_mended_flaw, string[0]), text)
+    return _STRING.sub(_escaped, without_half_characters(text))
 
 
-def _mended_flaw(found: re.Match[str]) -> str:
-    if found["control"]:
-        return json.dumps(found[0])[1:-1]
-    return "\ufffd" if found["half"] else found[0]
+def _escaped(string: re.Match[str]) -> str:
+    return _CONTROL.sub(lambda control: json.dumps(control[0])[1:-1], string[0])

@@ -1,7 +1,7 @@
 """The SDK's two HTTP transports, on an HTTP client that keeps track of what was sent."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -143,7 +143,7 @@ class Remote(httpx2.AsyncClient):
         delivery.reply_headers = response.headers
         events = Events(self._replies, delivery)
         if _content_type(response) == _EVENTS and response.status_code != 202:
-            return _rewritten(response, _EVENTS, stream=_EventStream(response, events))
+            return _read_through(response, events)
         body = await _read(response, limits.RESULT_BYTES)
         try:
             parsed = parse(body, response.encoding or "utf-8")
@@ -165,21 +165,23 @@ class Remote(httpx2.AsyncClient):
         if _content_type(response) != _EVENTS:
             return response
         if delivery.id is not None:
-            return _rewritten(response, _EVENTS, stream=_EventStream(response, Events(self._replies, delivery)))
+            return _read_through(response, Events(self._replies, delivery))
 
         def on_close() -> None:
             self._has_stream, self._has_failed = False, True
 
         self._has_stream = True
-        return _rewritten(response, _EVENTS, stream=_EventStream(response, Events(self._replies, None), on_close))
+        return _read_through(response, Events(self._replies, None), on_close)
 
 
 class _EventStream(httpx2.AsyncByteStream):
     """A response's events as the SDK should see them."""
 
-    def __init__(self, response: httpx2.Response, events: Events, on_close: Callable[[], None] | None = None) -> None:
-        self._response = response
-        self._chunks: Any = response.aiter_bytes()
+    def __init__(
+        self, chunks: Any, close: Callable[[], Awaitable[None]], events: Events, on_close: Callable[[], None] | None
+    ) -> None:
+        self._chunks = chunks
+        self._close = close
         self._events: Events | None = events
         self._on_close = on_close
 
@@ -198,7 +200,20 @@ class _EventStream(httpx2.AsyncByteStream):
         if self._on_close:
             self._on_close()
         await self._chunks.aclose()
-        await self._response.aclose()
+        await self._close()
+
+
+def _read_through(
+    response: httpx2.Response, events: Events, on_close: Callable[[], None] | None = None
+) -> httpx2.Response:
+    if "content-encoding" in response.headers:
+        stream = _EventStream(response.aiter_bytes(), response.aclose, events, on_close)
+        return _rewritten(response, _EVENTS, stream=stream)
+    # A second response would add a tenth to the cost of a call.
+    assert isinstance(response.stream, httpx2.AsyncByteStream)
+    response.stream = _EventStream(aiter(response.stream), response.stream.aclose, events, on_close)
+    response.encoding = "utf-8"
+    return response
 
 
 def _content_type(response: httpx2.Response) -> str:

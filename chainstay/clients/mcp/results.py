@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from chainstay.clients.half_characters import without_half_characters
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import AFTER_RUNNING, excerpt
 from chainstay.clients.mcp.messages import Json
@@ -32,8 +33,9 @@ def tool_result(result: Json) -> Json:
     """The result in the protocol's form: `content` is a list of blocks, and `isError` is a boolean."""
     content = result.get("content")
     structured = result.get("structuredContent", result.get("structured_content"))
-    if content is None and structured is None and (bare := {key: result[key] for key in result.keys() - _KNOWN}):
-        structured = bare.get("toolResult", {key: value for key, value in result.items() if key in bare})
+    if content is None and structured is None:
+        bare = {key: value for key, value in result.items() if key not in _KNOWN}
+        structured = bare.get("toolResult", bare or None)
     blocks = [each for each in (content if isinstance(content, list) else [content]) if each is not None]
     flag = result.get("isError", result.get("is_error"))
     failed = bool(flag) and str(flag).lower() != "false"
@@ -43,6 +45,15 @@ def tool_result(result: Json) -> Json:
         result["structuredContent"] = structured
     if failed or flag is not None:
         result["isError"] = failed
+    return result
+
+
+def resource_result(result: Json) -> Json:
+    """A resource's text may be JSON, which is parsed in its turn."""
+    contents = result.get("contents")
+    for each in contents if isinstance(contents, list) else ():
+        if isinstance(each, dict) and isinstance(each.get("text"), str):
+            each["text"] = without_half_characters(each["text"])
     return result
 
 
@@ -67,8 +78,7 @@ def _text(result: Json) -> str:
 
 
 def _block(block: Any) -> Json:
-    if not isinstance(block, dict) or not ("type" in block or "text" in block):
-        return {"type": "text", "text": as_text(block)}
-    if block.get("type") in (None, "text", "error"):
-        return block | {"type": "text", "text": as_text(block.get("text"))}
-    return block
+    fields: Json = block if isinstance(block, dict) and ("type" in block or "text" in block) else {"text": block}
+    if fields.get("type") not in (None, "text", "error"):
+        return fields
+    return fields | {"type": "text", "text": without_half_characters(as_text(fields.get("text")))}

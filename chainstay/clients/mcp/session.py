@@ -16,7 +16,7 @@ from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import ExpiredError, not_run, translate
 from chainstay.clients.mcp.messages import Json, whole_number
 from chainstay.clients.mcp.questions import Resume
-from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, tool_result
+from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, resource_result, tool_result
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, TransientError, UnprovenError
 from chainstay.exact_json import tagged
 from chainstay.json_schema.schema import Schema
@@ -101,7 +101,7 @@ class Session:
         return result
 
     async def read_resource(self, uri: str, *, resume: Resume | None = None) -> Json:
-        return await self._request("resources/read", {"uri": uri}, resume=resume)
+        return resource_result(await self._request("resources/read", {"uri": uri}, resume=resume))
 
     async def get_prompt(self, name: str, arguments: Json, *, resume: Resume | None = None) -> Json:
         return await self._request("prompts/get", {"name": name, "arguments": arguments}, resume=resume)
