@@ -100,7 +100,8 @@ def _mended(data: bytes, encoding: str) -> str:
         text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
     if not text.lstrip().startswith(("{", "[")):
         return text
-    return _STRING.sub(_escaped, without_half_characters(text))
+    text = without_half_characters(text.strip())
+    return _STRING.sub(_escaped, text) if _CONTROL.search(text) else text
 
 
 def _escaped(string: re.Match[str]) -> str:
