@@ -49,6 +49,8 @@ async def run_here(runs: Runs, file: Path, asked: StartOptions, wanted: OutputOp
     has_scripts = any(script for each in catalog.with_sub_flows(flow).values() for script in scripts_of(each))
     if has_scripts and (problems := await find_problems(Servers(runs.runtime.settings), file)):
         raise ChainstayError("invalid_flow", "\n".join(problems))
+    for note in flow.notes:
+        say(note)
     return await _host(runs, flow, given, asked, asked.run_id or new_run_id(flow.name), wanted)
 
 

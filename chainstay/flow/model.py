@@ -15,6 +15,8 @@ class Origin(Spec):
 
     path: str
     lines: dict[str, int] = {}
+    notes: list[str] = []
+    """What in another product's file has no effect, or works differently."""
 
 
 class Flow(Connections):
@@ -41,6 +43,10 @@ class Flow(Connections):
             return {"type": "object"}
         required = [name for name, schema in self.inputs.items() if "default" not in schema]
         return {"type": "object", "properties": self.inputs, "required": required, "additionalProperties": False}
+
+    @property
+    def notes(self) -> list[str]:
+        return self.origin.notes if self.origin else []
 
     def place(self, step: str) -> str:
         """Where a step is, as messages say it."""

@@ -25,9 +25,11 @@ async def check(files: tuple[Path, ...], live: bool, connections: Path | None) -
         async with Servers(load_settings(flows=file.resolve().parent, connections=connections)) as servers:
             problems = await find_problems(servers, file, live=live)
             unset = [] if problems else unset_variables(servers, file)
+            is_flow = not problems and file.resolve() != servers.settings.connections.resolve()
+            notes = servers.catalog.at(file).notes if is_flow else []
         found |= dict.fromkeys(problems)
         if not problems:
-            say(f"{file} is valid.")
+            say("\n".join([f"{file} is valid.", *notes]))
         if unset:  # No fault of the file's: the workers may have them.
             remedy = "Set each where the flow runs, or in a .env beside the connections file."
             say(f"Variables that are not set here: {', '.join(unset)}. {remedy}")
