@@ -24,16 +24,25 @@ class FlowFile:
     places: dict[Keys, Keys] | None = None
     """For another product's file, where each step and connection came from."""
     notes: list[str] = field(default_factory=list)
-    """What in such a file has no native form."""
+    """What in such a file has no effect, or works differently."""
+    untranslated: list[Problem] = field(default_factory=list)
+    """The problems in such a file that were met while translating it, at their places in the file."""
+    broken: set[Keys] = field(default_factory=set)
+    """The nodes that have those. What is wrong with their steps only follows from them."""
 
     def checked(self) -> Flow:
-        if self.problems or self.flow is None:
-            raise self.document.refuse([Problem(self.written_at(at), message) for at, message in self.problems])
+        if self.untranslated or self.problems or self.flow is None:
+            placed = [Problem(self.written_at(at), message) for at, message in self.problems]
+            raise self.document.refuse([*self.untranslated, *(each for each in placed if not self._follows(each.at))])
         return self.flow
 
     def written_at(self, at: Keys) -> Keys:
         """A place in the flow as a place in the file."""
         return at if self.places is None else self.places.get(at[:2], ())
+
+    def _follows(self, at: Keys) -> bool:
+        within = any(at[:length] in self.broken for length in range(len(at) + 1))
+        return within or bool(self.untranslated and not at)
 
 
 def read_flow(path: Path, specs: Specs, model: str | None = None) -> FlowFile:
@@ -45,7 +54,10 @@ def read_flow(path: Path, specs: Specs, model: str | None = None) -> FlowFile:
     file.flow, file.problems = build_flow(file.native, path.stem, specs)
     if file.flow:
         lines = {step.id: document.line(file.written_at(("steps", n))) for n, step in enumerate(file.flow.steps)}
-        file.flow = file.flow.model_copy(update={"origin": Origin(path=str(path.resolve()), lines=lines)})
+        origin = Origin(path=str(path.resolve()), lines=lines)
+        if file.notes:
+            origin = origin.model_copy(update={"notes": file.notes})
+        file.flow = file.flow.model_copy(update={"origin": origin})
     return file
 
 
@@ -82,9 +94,9 @@ def _translate(file: FlowFile, reader: str, model: str | None) -> None:
 
     draft = Draft(model)
     try:
-        import_module(f"chainstay.formats.foreign.{reader}").read(Part(file.document.data), draft)
+        import_module(f"chainstay.formats.foreign.{reader}").read(Part(file.document.data, (), draft.report), draft)
     except UnsupportedError as error:
-        draft.problems.append(Problem(error.at or (), error.message))
-    if draft.problems:
-        raise file.document.refuse(draft.problems)
+        draft.report(error)
+        raise file.document.refuse(draft.problems) from None
+    file.untranslated, file.broken = draft.problems, draft.broken
     file.native, file.places, file.notes = draft.document(), draft.places, list(draft.notes)

@@ -95,7 +95,7 @@ async def test_the_retry_fields_and_both_timeouts_apply(project, ledger):
         (node("a", "mcpCall", connection={"command": "run"}), "`selectedTool` is missing"),
         (node("a", "mcpCall", connection={"url": "http://x.example", "headers": "{oops"}), "not valid JSON"),
         (mapped("a", x="$input.a " * 2001), "limit of 2,000 expressions"),
-        (node("a", "agent", hitlEnabled=True), "`hitlEnabled` is not supported"),
+        (node("a", "agent", hitlEnabled=True, jsonOutputEnabled=True), "a review needs a text answer"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name_and_place(refusal, document, said):

@@ -33,6 +33,8 @@ def _node(node: Part, rows: Code, draft: Draft) -> str:
         raise unsupported_type(node["type"], ["mcp"])
     settings = node["config"] or node
     settings.only(_FIELDS)
+    if settings is not node:
+        draft.note_unused(node, "id name label description type config position")
     mapping = settings.labelled("responseMapping")
     mapping.only(("dataPath", "outputMode"))
     template, fixed = settings.labelled("argumentsTemplate"), settings.labelled("arguments").decoded()
@@ -70,7 +72,7 @@ def _arguments(template: Part) -> Any:
 
     if isinstance(template.value, dict):
         return translated(template, lambda text: joined(_split(text)))
-    return translated(Part(template.required(), template.at), parse)
+    return translated(template.holding(template.required()), parse)
 
 
 def _quoted(pieces: Pieces) -> str:

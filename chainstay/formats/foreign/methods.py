@@ -4,6 +4,7 @@ from chainstay.errors import suggest
 from chainstay.formats.foreign.code import Binds, Code, listed
 from chainstay.formats.foreign.parts import UnsupportedError
 
+_URL_ENCODE = " | string | urlencode | replace('/', '%2F')"
 # By names and number of values. `a.f(b)` and `f(a, b)` are the same call.
 _FORMS = {
     ("abs", 1): "{0:o} | abs",
@@ -50,7 +51,7 @@ _FORMS = {
     ("toJSON toJson", 1): "{0:o} | tojson",
     ("trim strip", 1): "{0:o} | trim",
     ("upper toUpperCase", 1): "{0:o} | upper",
-    ("urlEncode", 1): "{0:o} | string | urlencode | replace('/', '%2F')",
+    ("urlEncode", 1): "{0:o}" + _URL_ENCODE,
     ("values", 1): "{0:a}.values() | list",
 }
 _CALLS = {(name, count): form for (names, count), form in _FORMS.items() for name in names.split()}
@@ -68,6 +69,10 @@ def call(name: str, values: list[Code]) -> Code:
     if (name, len(values)) not in _CALLS:
         raise UnsupportedError(f"{name}() is not supported with these arguments. Convert the file and use a `script`.")
     return Code(_CALLS[name, len(values)].format(*values), Binds.FILTER)
+
+
+def without_url_encoding(code: Code) -> Code:
+    return Code(code.source.removesuffix(_URL_ENCODE), Binds.FILTER) if code.source.endswith(_URL_ENCODE) else code
 
 
 def over_items(name: str, items: Code, path: str, test: tuple[str, Code] | None) -> Code:

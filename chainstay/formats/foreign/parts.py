@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 from chainstay import limits
@@ -52,47 +52,61 @@ def _inside(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Part:
-    """A value in the file. An absent, null or empty one is false, and reads as the default."""
+    """A value in the file. An absent, null or empty one is false, and reads as the default.
+
+    A value of the wrong kind is reported and reads as the default too, so that the rest of the file is still checked.
+    """
 
     value: Any
-    at: Keys = ()
+    at: Keys
+    report: Callable[[UnsupportedError], None]
 
     def __bool__(self) -> bool:
         return self.value not in (None, "", [], {})
 
     def __getitem__(self, key: str) -> "Part":
-        return Part(self._mapping().get(key), (*self.at, key))
+        return self._inner(key, self._mapping().get(key))
 
     def labelled(self, *labels: str) -> "Part":
         """The first of these fields that is filled in, in any case or spacing."""
         fields = {bare(key): part for key, part in self.fields().items() if part}
-        return next((fields[bare(each)] for each in labels if bare(each) in fields), Part(None, (*self.at, labels[0])))
+        return next((fields[bare(each)] for each in labels if bare(each) in fields), self._inner(labels[0], None))
 
     def fields(self) -> dict[str, "Part"]:
-        return {key: Part(item, (*self.at, key)) for key, item in self._mapping().items()}
+        return {key: self._inner(key, item) for key, item in self._mapping().items()}
 
     def items(self) -> list["Part"]:
         if self and not isinstance(self.value, list):
-            raise self._expected("a list")
-        return [Part(item, (*self.at, index)) for index, item in enumerate(self.value or [])]
+            self._expect("a list")
+            return []
+        return [self._inner(index, item) for index, item in enumerate(self.value or [])]
+
+    def holding(self, value: Any) -> "Part":
+        """Another value, from the same place."""
+        return replace(self, value=value)
+
+    def as_text(self, default: str = "") -> "Part":
+        return self.holding(self.text(default))
 
     def decoded(self) -> "Part":
         """An object or list that may have been saved as JSON text."""
         if not isinstance(self.value, str):
             return self
         try:
-            return Part(read_json(self.value.strip() or "null"), self.at)
+            return self.holding(read_json(self.value.strip() or "null"))
         except ValueError as error:
-            raise self.refuse(f"this text is not valid JSON: {error}. Correct it.") from None
+            self.reject(f"this text is not valid JSON: {error}. Correct it.")
+            return self.holding(None)
 
     def text(self, default: str = "") -> str:
         if self and isinstance(self.value, dict | list):
-            raise self._expected("text")
+            self._expect("text")
+            return default
         return as_text(self.value) if self else default
 
     def required(self) -> str:
         if not self.text().strip():
-            raise self.refuse(f"`{self.at[-1]}` is missing or empty. Fill it in.")
+            self.reject(f"`{self.at[-1]}` is missing or empty. Fill it in.")
         return self.text()
 
     def choice(self, *choices: str) -> str:
@@ -101,30 +115,54 @@ class Part:
         for each in choices:
             if bare(each) == bare(written):
                 return each
-        raise self.refuse(f"{written!r} is not supported. {suggest(written, choices, 'values')}")
+        self.reject(f"{written!r} is not supported. {suggest(written, choices, 'values')}")
+        return choices[0]
 
     def number(self) -> float | None:
         text = self.text().strip()
         if text and not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", text):
-            raise self._expected("a number, 0 or more")
+            self._expect("a number, 0 or more")
+            return None
         return None if not text else float(text) if float(text) % 1 else int(float(text))
 
     def flag(self, default: bool = False) -> bool:
         return self.choice("false", "true") == "true" if self else default
 
-    def only(self, known: Collection[str]) -> None:
+    @property
+    def is_on(self) -> bool:
+        """Editors save every setting, and write one that is not in use as false, 0 or empty."""
+        return bool(self) and self.value not in (False, "false", "{}", "[]")
+
+    def others(self, known: Collection[str]) -> dict[str, "Part"]:
         spellings = set(map(bare, known))
-        for key, part in self.fields().items():
-            if bare(key) not in spellings:
-                raise part.refuse(f"there is no field {key!r}. {suggest(key, known, 'fields')}")
+        return {key: part for key, part in self.fields().items() if bare(key) not in spellings}
+
+    def only(self, known: Collection[str]) -> None:
+        for key, part in self.others(known).items():
+            part.reject(f"there is no field {key!r}. {suggest(key, known, 'fields')}")
+
+    def reject_any(self, names: str, advice: str) -> None:
+        """For settings without which the node would do something else. `names` has spaces between them."""
+        for name in names.split():
+            if (part := self.labelled(name)).is_on:
+                part.reject(f"`{name}` is not supported. {advice}")
+
+    def reject(self, message: str) -> None:
+        """Reports a problem here. Reading goes on."""
+        self.report(self.refuse(message))
 
     def refuse(self, message: str) -> UnsupportedError:
+        """A problem to raise, where the rest of the node cannot be read."""
         return UnsupportedError(message, self.at)
 
     def _mapping(self) -> dict[str, Any]:
         if self and not isinstance(self.value, dict):
-            raise self._expected("an object")
+            self._expect("an object")
+            return {}
         return self.value or {}
 
-    def _expected(self, kind: str) -> UnsupportedError:
-        return self.refuse(f"this should be {kind}, not {kind_of(self.value)}. Correct it.")
+    def _inner(self, key: str | int, value: Any) -> "Part":
+        return Part(value, (*self.at, key), self.report)
+
+    def _expect(self, kind: str) -> None:
+        self.reject(f"this should be {kind}, not {kind_of(self.value)}. Correct it.")

@@ -21,7 +21,7 @@ def read(root: Part, draft: Draft) -> None:
     with draft.reading(root, root.labelled("Name").text("MCP Message")):
         root.only(_LABELS)
         if _fixed(root, *_CREDITS).flag():
-            raise root.labelled(*_CREDITS).refuse(
+            root.labelled(*_CREDITS).reject(
                 "MCP (Model Context Protocol) is not supported with Robomotion AI Credits. Turn this off and give "
                 "an API Key, a Connection Id or ANTHROPIC_API_KEY."
             )
@@ -56,7 +56,7 @@ def _scope(written: Part) -> str | None:
 def _fixed(root: Part, *labels: str) -> Part:
     written = root.labelled(*labels)
     if _scope(written) == "Message":
-        raise written.refuse("only Prompt and MCP Servers can come from the message. Write the value here.")
+        written.reject("only Prompt and MCP Servers can come from the message. Write the value here.")
     return written.labelled("name", "value") if _scope(written) else written
 
 
@@ -73,7 +73,7 @@ def _servers(root: Part, draft: Draft) -> dict[str, Any]:
         return {"servers": given}
     servers = _fixed(root, "MCP Servers").decoded()
     if not servers.items():
-        raise servers.refuse('MCP Servers is missing or empty. Give an array such as [{"url": ..., "name": ...}].')
+        servers.reject('MCP Servers is missing or empty. Give an array such as [{"url": ..., "name": ...}].')
     enabled = [server for server in servers.items() if _tools(server).labelled("enabled").flag(default=True)]
     if all(server["url"].required().lower().startswith("https://") for server in enabled):
         return {"servers": translated(servers, plain)}

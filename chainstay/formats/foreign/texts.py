@@ -72,11 +72,12 @@ def each_text(value: Any, translate: Callable[[str], Any]) -> Any:
 
 
 def translated(part: Part, translate: Callable[[str], Any]) -> Any:
-    """A field with each text in it translated. A refusal names the field."""
+    """A field with each text in it translated. A problem is reported at the field, and gives None."""
     try:
         return each_text(part.value, translate)
     except UnsupportedError as error:
-        raise part.refuse(error.message) from None
+        part.reject(error.message)
+        return None
 
 
 def json_template(pieces: Pieces, quoted: Callable[[Pieces], Any], unquoted: Callable[[Code], Any]) -> Any:

@@ -4,13 +4,18 @@ import json
 from typing import Any
 
 from chainstay.formats.foreign.code import INPUT, Code, output_of
-from chainstay.formats.foreign.draft import Draft, Edges, by_id, known_node, parents_first, unsupported_type
+from chainstay.formats.foreign.draft import Draft, Edges, by_id, ends_of, parents_first, unsupported_type
 from chainstay.formats.foreign.expressions import Language, Parser
-from chainstay.formats.foreign.parts import Part, UnsupportedError, bare
+from chainstay.formats.foreign.parts import Part, bare
 from chainstay.formats.foreign.texts import delimited, plain, text_template, translated
 
 _TRIGGERS = ("start", "webhook", "cron")
 _WHOLE = "__full_result__"
+_CANVAS = "id type nodeType data label description position positionAbsolute measured width height selected dragging"
+_AGENT = (
+    "agentName instructions systemPrompt instructionsMode inputValue prompt inputMode operation outputSchema "
+    "chatModel model toolConfig"
+)
 
 
 def read(root: Part, draft: Draft) -> None:
@@ -26,20 +31,24 @@ def read(root: Part, draft: Draft) -> None:
             _check_kind(_kind(node), kinds[name], draft)
             if node is root and kinds[name] == "mcp":  # With no agent to serve, it shows what it would give one.
                 draft.add(name, "discover_tools", connection=_connection(node, name, draft))
-    if draft.problems or draft.steps:
+    if draft.steps:
         return
-    tools, parents = _edges(root["edges"], nodes, kinds)
+    unread = {name for name, kind in kinds.items() if kind not in ("agent", "mcp", *_TRIGGERS)}
+    tools, parents = _edges(root["edges"], nodes, kinds, unread)
     steps: dict[str, str] = {}
     answers: dict[str, Code] = {}
     for name in parents_first(nodes, [(parent, child) for child in nodes for parent in parents[child]]):
         with draft.reading(nodes[name], name):
             if kinds[name] == "mcp" and not any(name in each for each in tools.values()):
-                raise UnsupportedError(f"no agent uses this MCP node. {_right_edge(kinds, None, name)}")
+                nodes[name]["id"].reject(f"no agent uses this MCP node. {_right_edge(kinds, None, name)}")
             if kinds[name] == "agent":
                 before = [parent for parent in parents[name] if parent in steps]
                 if len(before) > 1:
-                    raise UnsupportedError("an agent can follow only one other. Remove an edge.")
-                connections = [_connection(nodes[server], server, draft) for server in tools[name]]
+                    nodes[name]["id"].reject("an agent can follow only one other. Remove an edge.")
+                connections = []
+                for server in tools[name]:
+                    with draft.reading(nodes[server], server):
+                        connections.append(_connection(nodes[server], server, draft))
                 after = {steps[parent]: ["success"] for parent in before}
                 upstream = answers[before[0]] if before else None
                 steps[name], answers[name] = _agent(name, _settings(nodes[name]), after, upstream, connections, draft)
@@ -52,7 +61,7 @@ def read(root: Part, draft: Draft) -> None:
 
 def _settings(node: Part) -> Part:
     inner = {name: part.value for name, part in node["data"].fields().items()}
-    return Part(node.value | inner, node["data"].at) if inner else node
+    return node["data"].holding(node.value | inner) if inner else node
 
 
 def _kind(node: Part) -> Part:
@@ -73,13 +82,16 @@ def _check_kind(written: Part, kind: str, draft: Draft) -> None:
 
 
 def _edges(
-    edges: Part, nodes: dict[str, Part], kinds: dict[str, str]
+    edges: Part, nodes: dict[str, Part], kinds: dict[str, str], unread: set[str]
 ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Each node's MCP nodes, and its parents in the main flow."""
     tools: dict[str, list[str]] = {name: [] for name in nodes}
     parents: dict[str, list[str]] = {name: [] for name in nodes}
     for edge in edges.items():
-        source, target = known_node(edge["source"], nodes), known_node(edge["target"], nodes)
+        joined = ends_of(edge, ("source", "target"), nodes)
+        if not joined or unread.intersection(joined):
+            continue
+        source, target = joined
         handles = (edge["sourceHandle"].text(), edge["targetHandle"].text())
         ends = {kinds[source]: source, kinds[target]: target}
         if (kinds[source], kinds[target], *handles) == ("agent", "mcp", "tools", "input"):
@@ -87,9 +99,10 @@ def _edges(
         elif "mcp" in ends:
             reversed_edge = kinds[source] == "mcp" and "tools" in handles
             fault = "this tools edge is reversed" if reversed_edge else "an MCP node is not a step of the main flow"
-            raise edge.refuse(f"{fault}. {_right_edge(kinds, ends.get('agent'), ends['mcp'])}")
+            edge.reject(f"{fault}. {_right_edge(kinds, ends.get('agent'), ends['mcp'])}")
+            tools[ends.get("agent", source)].append(ends["mcp"])  # It is then not reported as unused too.
         elif "tools" in handles or kinds[target] != "agent":
-            raise edge.refuse("a tools edge leads to an MCP node, and any other to an agent. Remove this one.")
+            edge.reject("a tools edge leads to an MCP node, and any other to an agent. Remove this one.")
         else:
             parents[target].append(source)
     return tools, parents
@@ -103,6 +116,7 @@ def _right_edge(kinds: dict[str, str], agent: str | None, server: str) -> str:
 
 def _connection(node: Part, name: str, draft: Draft) -> str:
     settings = _settings(node)
+    draft.note_unused(settings, f"{_CANVAS} url mcpUrl authType bearerToken")
     bearer = settings.labelled("authType").choice("none", "bearer") == "bearer"
     return draft.connection(
         settings["label"].text(name),
@@ -116,11 +130,13 @@ def _agent(
     name: str, settings: Part, after: Edges, upstream: Code | None, connections: list[str], draft: Draft
 ) -> tuple[str, Code]:
     """The step, and the code for its answer."""
+    draft.note_unused(settings, f"{_CANVAS} {_AGENT}")
+    draft.note_unused(settings["toolConfig"], "maxSteps")
     schema = None
     if settings.labelled("operation").choice("generateText", "generateObject") == "generateObject":
         schema = settings.labelled("outputSchema").decoded().value or {"type": "object"}
     instructions = settings.labelled("instructions", "systemPrompt")
-    prompt = settings.labelled("inputValue", "prompt") or Part(_WHOLE)
+    prompt = settings.labelled("inputValue", "prompt") or settings.holding(_WHOLE)
     step = draft.add(
         name,
         "agent",
@@ -152,4 +168,4 @@ def _text(written: Part, mode: Part, upstream: Code | None) -> Any:
     if chosen == "fixed":
         return plain(written.text())
     source = written.text() if chosen == "expression" and "{{" in written.text() else f"{{{{{written.text()}}}}}"
-    return translated(Part(source, written.at), lambda text: text_template(delimited(text, "{{", "}}", read)))
+    return translated(written.holding(source), lambda text: text_template(delimited(text, "{{", "}}", read)))

@@ -1,81 +1,29 @@
 """Each of Heym's node types as native steps."""
 
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from typing import Any
 
-from chainstay.formats.foreign.code import INPUT, Code, constant, keyed, listed, output_of
-from chainstay.formats.foreign.draft import Draft, Edges
-from chainstay.formats.foreign.heym.references import References, request
-from chainstay.formats.foreign.parts import Part
+from chainstay.formats.foreign.code import INPUT, Code, constant, keyed, listed
+from chainstay.formats.foreign.heym import agent
+from chainstay.formats.foreign.heym.curl import http
+from chainstay.formats.foreign.heym.node import Node, selection
+from chainstay.formats.foreign.heym.references import request
 from chainstay.formats.foreign.texts import plain, translated
 
-
-@dataclass
-class Node:
-    """A node being translated. Each function below adds its steps and gives the code for its output."""
-
-    draft: Draft
-    label: str
-    data: Part
-    after: Edges
-    references: References
-    steps: list[str] = field(default_factory=list)
-
-    def add(self, kind: str, suffix: str = "", /, **fields: Any) -> Code:
-        after = {self.steps[-1]: ["success"]} if self.steps else self.after
-        self.steps.append(self.draft.add(self.label + suffix, kind, after, **fields))
-        return output_of(self.steps[-1])
-
-    def text(self, part: Part, default: str = "") -> str:
-        return str(translated(Part(part.text(default), part.at), self.references.text))
-
-    def value(self, part: Part) -> Any:
-        return translated(part, self.references.value)
-
-    def pairs(self, part: Part) -> dict[str, Any]:
-        return {
-            pair["key"].required(): self.value(pair["value"]) for pair in part.items() if pair["key"] or pair["value"]
-        }
-
-    def parents(self) -> str:
-        """The outputs of the parents that ran, by label."""
-        references = self.references
-        return keyed({label: references.upstream[label] for label in references.parents}).pipe("compact").template()
-
-    def retry(self, **more: bool) -> dict[str, Any] | None:
-        if not self.data["retryEnabled"].flag():
-            return {"attempts": 1} if self.data["retryEnabled"] else None
-        wait = self.data["retryWaitSeconds"].number()
-        wait = 5 if wait is None else wait
-        attempts = self.data["retryMaxAttempts"].number() or 3
-        return {"attempts": attempts, "initial_interval": wait, "backoff": 1, "max_interval": wait, **more}
-
-    def connection(self, written: Part, name: str) -> str:
-        default = ("streamable_http", "stdio") if written["url"] and not written["command"] else ("stdio",)
-        transport = written["transport"].choice(*dict.fromkeys((*default, "sse", "streamable_http")))
-        fields: dict[str, Any]
-        if transport == "stdio":
-            fields = {
-                "command": plain(written["command"].required()),
-                "args": [self.text(each) for each in written["args"].decoded().items()],
-                "env": self._texts(written["env"]),
-            }
-        else:
-            written["url"].required()
-            fields = {
-                "transport": transport,
-                "url": self.text(written["url"]),
-                "headers": self._texts(written["headers"]),
-            }
-        return self.draft.connection(name, written.at, **fields, timeout=written["timeoutSeconds"].number())
-
-    def _texts(self, part: Part) -> dict[str, str]:
-        return {name: self.text(value) for name, value in part.decoded().fields().items()}
-
-
-def _selection(output: Code, *keys: str) -> Code:
-    return replace(output.pipe(f"only({', '.join(map(repr, keys))})"), whole=output)
+# What each `variableType` makes of the value V.
+_CONVERSIONS = {
+    "auto": "V",
+    "string": "V | string",
+    "number": "V | parsed if V | parsed is number else V",
+    "boolean": "V | lower in ['true', '1', 'yes'] if V is string else (true if V else false)",
+    "array": "[V] | flatten",
+    "object": "V if V is mapping else {'value': V}",
+}
+_TYPE_OF = (
+    "'boolean' if V is boolean else 'number' if V is number else 'object' if V is mapping "
+    "else 'string' if V is string or V is none else 'array'"
+)
 
 
 def _mcp_call(node: Node) -> Code:
@@ -89,35 +37,7 @@ def _mcp_call(node: Node) -> Code:
         timeout=node.data["timeoutSeconds"].number() or None,
         retry=node.retry(tool_errors=True),
     )
-    return _selection(output, "result")
-
-
-def _agent(node: Node) -> Code:
-    data = node.data
-    for name in ("tools", "skills", "subAgentLabels", "subWorkflowIds", "hitlEnabled", "imageInputEnabled"):
-        if data[name] and data[name].value is not False:
-            raise data[name].refuse(
-                f"`{name}` is not supported. Remove it and `convert` the file: a native agent has its own `tools`, "
-                "and a connection can ask for approval."
-            )
-    if data["temperature"]:
-        node.draft.note("`temperature` has no native form: Claude's own sampling is used.")
-    schema = None
-    if data["jsonOutputEnabled"].flag():
-        schema = data["jsonOutputSchema"].decoded().value or {"type": "object"}
-    servers = data["mcpConnections"].items()
-    output = node.add(
-        "agent",
-        model=node.draft.claude_model(data["model"]),
-        system=node.text(data["systemInstruction"]) or None,
-        prompt=node.text(data["userMessage"], "$input.text"),
-        connections=[node.connection(each, each["label"].text(f"{node.label}_tools")) for each in servers] or None,
-        output_schema=schema,
-        max_steps=data["maxToolIterations"].number() or 30,
-        max_tokens=data["maxTokens"].number() or None,
-        retry=node.retry(),
-    )
-    return _selection(output, "text", "model") if schema is None else output.key("data", optional=True)
+    return selection(output, "result")
 
 
 def _text_input(node: Node) -> Code:
@@ -142,7 +62,7 @@ def _set(node: Node) -> Code:
 
 def _condition(node: Node) -> Code:
     written = node.data["condition"]
-    code = translated(Part(written.required(), written.at), node.references.condition)
+    code = translated(written.holding(written.required()), node.references.condition) or constant(False)
     branch = f"{{{{ 'true' if {code:o} else 'false' }}}}"
     return node.add("set", values={"branch": branch}, route="{{ result.branch }}")
 
@@ -178,23 +98,62 @@ def _console_log(node: Node) -> Code:
 
 
 def _throw_error(node: Node) -> Code:
-    if node.data["httpStatusCode"]:
-        node.draft.note("`httpStatusCode` has no native form: the run fails with the code `failed`.")
     return node.add("fail", message=node.text(node.data["errorMessage"], "The workflow threw an error."))
 
 
-NODES: dict[str, Callable[[Node], Code]] = {
-    "mcpCall": _mcp_call,
-    "agent": _agent,
-    "llm": _agent,
-    "textInput": _text_input,
-    "output": _output,
-    "set": _set,
-    "jsonOutputMapper": _set,
-    "condition": _condition,
-    "switch": _switch,
-    "merge": _merge,
-    "wait": _wait,
-    "consoleLog": _console_log,
-    "throwError": _throw_error,
+def _cron(node: Node) -> Code:
+    cron = " ".join(node.data["cronExpression"].text().split())
+    if cron:
+        command = f"chainstay schedule add NAME --cron {shlex.quote(cron)}"
+        node.draft.note(f"A file sets up no schedule. For the node {node.label!r}, run `{command}`.")
+    time = Code("run").key("scheduled_at", optional=True).otherwise(Code("run.started_at"))
+    return node.add("set", values={"cron": plain(cron), "triggered_at": time.template()})
+
+
+def _execute(node: Node) -> Code:
+    data = node.data
+    data.reject_any("executeDoNotWait", "Turn it off: a run accounts for the flows that it starts.")
+    target = data["executeWorkflowId"].required().strip()
+    given: dict[str, Any] | str = node.pairs(data["executeInputMappings"])
+    if not given:
+        written = node.value(data["executeInput"]) if data["executeInput"] else node.references.first_input.template()
+        value = node.add("set", "_input", values={"value": written}).key("value")
+        given = _about("V if V is mapping else {'text': V} if V is string else {'value': V}", value)
+    outputs = node.add("flow", "_flow", flow=target, input=given, retry=node.retry()).key("result")
+    return node.add("set", values={"workflow_id": plain(target), "status": "success", "outputs": outputs.template()})
+
+
+def _variable(node: Node) -> Code:
+    data = node.data
+    data.reject_any("isGlobal", "Turn it off: a variable lasts for one run.")
+    name, kind = data["variableName"].text("variable"), data["variableType"].choice(*_CONVERSIONS)
+    written = data["variableValue"]
+    value = node.add("set", "_value", values={"value": node.value(written) if written else written.value}).key("value")
+    named = _about(_TYPE_OF, value) if kind == "auto" else kind
+    node.references.variables.setdefault(name, []).append(node.label)
+    return node.add("set", values={"name": plain(name), "value": _about(_CONVERSIONS[kind], value), "type": named})
+
+
+def _about(expression: str, value: Code) -> str:
+    """A template, from an expression in which V stands for the value."""
+    return Code(expression.replace("V", str(value))).template()
+
+
+# Each type's translation, which adds its steps and gives the code for its output, and the settings that it uses.
+NODES: dict[str, tuple[Callable[[Node], Code], str]] = {
+    "mcpCall": (_mcp_call, "connection selectedTool toolArguments timeoutSeconds"),
+    **dict.fromkeys(("agent", "llm"), (agent.agent, agent.SETTINGS)),
+    "http": (http, "curl"),
+    "execute": (_execute, "executeWorkflowId executeInput executeInputMappings"),
+    "textInput": (_text_input, "inputFields value"),
+    "cron": (_cron, "cronExpression"),
+    "output": (_output, "message outputSchema allowDownstream"),
+    **dict.fromkeys(("set", "jsonOutputMapper"), (_set, "mappings")),
+    "variable": (_variable, "variableName variableValue variableType"),
+    "condition": (_condition, "condition"),
+    "switch": (_switch, "expression cases"),
+    "merge": (_merge, "inputCount"),
+    "wait": (_wait, "duration"),
+    "consoleLog": (_console_log, "logMessage"),
+    "throwError": (_throw_error, "errorMessage"),
 }

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -14,7 +14,7 @@ from chainstay.formats.foreign.texts import Pieces, each_text, joined, json_temp
 
 _REFERENCE = re.compile(r"\$([^\W\d_]\w*)(\.\w|[\[(])?")
 _OUTSIDE = {"global": "GLOBAL", "credentials": "CREDENTIAL"}
-_UNSUPPORTED = ("vars", "UUID", "Date")
+_UNSUPPORTED = ("UUID", "Date")
 _WORD = re.compile(r"\b(?:and|or|in|not|if|contains)\b")
 
 
@@ -30,6 +30,8 @@ class References:
     parents: list[str]
     alone: bool
     """The node is printed without its workflow, so any label stands for the request."""
+    variables: dict[str, list[str]] = field(default_factory=dict)
+    """By name, the labels of the nodes that have set it so far, in order."""
 
     @property
     def first_input(self) -> Code:
@@ -38,21 +40,25 @@ class References:
 
     @property
     def _language(self) -> Language:
-        return Language(self._resolve, quoted=lambda text: spliced(_shown(self._pieces(text)) or [""]))
+        return Language(self._resolve, quoted=lambda text: spliced(shown(self.pieces(text)) or [""]))
+
+    def expression(self, text: str) -> Code:
+        """Text as one expression, in which a reference that gives null is empty."""
+        return spliced([code or source for source, code in self.pieces(text)])
 
     def condition(self, text: str) -> Code:
         return translate(text, self._language)
 
     def text(self, text: str) -> str:
         """A template that gives text."""
-        pieces = self._pieces(text)
+        pieces = self.pieces(text)
         if len(pieces) == 1 and isinstance(only := pieces[0][1], Code) and not only.variable:
             return only.pipe("string").template()
-        return joined(_shown(pieces))
+        return joined(shown(pieces))
 
     def value(self, text: str) -> Any:
         """A template that keeps the type of a lone expression."""
-        pieces = self._pieces(text)
+        pieces = self.pieces(text)
         codes = [code for _, code in pieces if code]
         between = "".join(source for source, code in pieces if not code)
         if len(codes) == 1 and not between.strip():
@@ -62,11 +68,9 @@ class References:
             with suppress(SyntaxProblemError):
                 code = self.condition(text)
                 if re.fullmatch(r"[-/\d. ]*", between):  # A date, a path or a dash, unless the values are numbers.
-                    code = loose(
-                        f"{spliced(_shown(pieces))} if {listed(codes)} | reject('number') | list else {code:o}"
-                    )
+                    code = loose(f"{spliced(shown(pieces))} if {listed(codes)} | reject('number') | list else {code:o}")
                 return code.template()
-        return joined(_shown(pieces))
+        return joined(shown(pieces))
 
     def argument(self, text: str) -> Any:
         """Text that looks like JSON is parsed first, so that data stays inside its own value."""
@@ -74,15 +78,15 @@ class References:
             with suppress(ValueError):
                 return each_text(read_json(text), self.value)
             with suppress(ValueError):
-                return json_template([code or source for source, code in self._pieces(text)], joined, Code.template)
+                return json_template([code or source for source, code in self.pieces(text)], joined, Code.template)
         return self.value(text) if "$" in text else plain(text)
 
-    def _pieces(self, text: str) -> list[tuple[str, Code | None]]:
+    def pieces(self, text: str) -> list[tuple[str, Code | None]]:
         """Each stretch of the text, with its code if it is a reference."""
         pieces: list[tuple[str, Code | None]] = []
         position = 0
         for found in _REFERENCE.finditer(text):
-            known = found[1] in (*self.upstream, "input", "now", *_UNSUPPORTED)
+            known = found[1] in (*self.upstream, "input", "now", "vars", *_UNSUPPORTED)
             if found.start() >= position and (known or found[2]):
                 parser = Parser(text, found.start(), self._language)
                 code = parser.operand()
@@ -103,6 +107,8 @@ class References:
             return self.first_input
         if label in _OUTSIDE and keys:
             return variable(_OUTSIDE[label], keys.pop(0))
+        if label == "vars":
+            return self._variable(keys.pop(0) if keys else "")
         if label == "now" and not keys:
             return Code("run.started_at")
         if label in (*_UNSUPPORTED, "now"):
@@ -116,8 +122,16 @@ class References:
             f"no node before this one has the label {label!r}. {suggest(label, self.upstream, 'labels')}"
         )
 
+    def _variable(self, name: str) -> Code:
+        """Its value from the last node on the way here that ran and set it."""
+        setters = [self.upstream[label] for label in self.variables.get(name, ()) if label in self.upstream]
+        if not setters:
+            known = suggest(name, self.variables, "variables")
+            raise UnsupportedError(f"no `variable` node before this one sets {name!r}. Write `$vars.NAME`. {known}")
+        return reduce(Code.otherwise, reversed(setters)).key("value", optional=True)
 
-def _shown(pieces: list[tuple[str, Code | None]]) -> Pieces:
+
+def shown(pieces: list[tuple[str, Code | None]]) -> Pieces:
     """In text, Heym leaves a reference that gives null as it was written."""
     return [
         source if not code else code if code.variable else code.otherwise(constant(source)) for source, code in pieces

@@ -4,12 +4,16 @@ import re
 from dataclasses import dataclass, field
 
 from chainstay.formats.foreign.code import CAUSE, Code, keyed, loose, output_of
-from chainstay.formats.foreign.draft import Draft, Edges, by_id, known_node, parents_first, unsupported_type
-from chainstay.formats.foreign.heym.nodes import NODES, Node, pass_on
+from chainstay.formats.foreign.draft import Draft, Edges, by_id, ends_of, parents_first, unsupported_type
+from chainstay.formats.foreign.heym.node import Node
+from chainstay.formats.foreign.heym.nodes import NODES, pass_on
 from chainstay.formats.foreign.heym.references import References
 from chainstay.formats.foreign.parts import Part
 
 _HANDLES = {"condition": "true|false", "switch": r"case-\d+|default"}
+_CALLING = ("mcpCall", "http", "execute", "agent", "llm")
+# `status` is the canvas's mark of the last run.
+_COMMON = "label active retryEnabled retryMaxAttempts retryWaitSeconds onErrorEnabled status"
 
 
 @dataclass
@@ -33,28 +37,37 @@ def read(root: Part, draft: Draft) -> None:
     handles: dict[str, set[str]] = {name: set() for name in nodes}
     for edge in root["edges"].items():
         if edge["targetHandle"].value in ("loop", "tool-input"):
-            raise edge["targetHandle"].refuse(
+            edge["targetHandle"].reject(
                 "loops and nodes used as tools are not supported. Remove the edge and `convert` the file: a native "
                 "step has `for_each`, and an agent has `connections`."
             )
-        incoming[known_node(edge["target"], nodes)].append(edge)
-        handles[known_node(edge["source"], nodes)].add(edge["sourceHandle"].text())
+        elif ends := ends_of(edge, ("source", "target"), nodes):
+            incoming[ends[1]].append(edge)
+            handles[ends[0]].add(edge["sourceHandle"].text())
     order = parents_first(nodes, [(edge["source"].text(), name) for name in nodes for edge in incoming[name]])
+    acted_on: set[str] = set()
+    for name in reversed(order):
+        if name in acted_on or nodes[name]["type"].value in _CALLING:
+            acted_on.update(edge["source"].text() for edge in incoming[name])
+    variables: dict[str, list[str]] = {}
     done: dict[str, _Read] = {}
     labels: set[str] = set()
     shown: dict[str, Code] = {}
     for name in order:
         node = nodes[name]
+        edges = [edge for edge in incoming[name] if edge["source"].text() in done]  # All, but for a cycle.
         this = done[name] = _Read(node["data"]["label"].text(name))
-        parents = [done[edge["source"].text()] for edge in incoming[name]]
+        parents = [done[edge["source"].text()] for edge in edges]
         for parent in parents:
             this.upstream |= parent.upstream | {parent.label: parent.output}
         with draft.reading(node, this.label):
             if this.label in labels:
-                raise node["data"]["label"].refuse("this label is used twice. Give each node its own.")
+                node["data"]["label"].reject("this label is used twice. Give each node its own.")
             labels.add(this.label)
-            references = References(this.upstream, list(dict.fromkeys(each.label for each in parents)), alone)
-            _translate(this, node, Node(draft, this.label, node["data"], _edges(incoming[name], done), references))
+            before = list(dict.fromkeys(each.label for each in parents))
+            references = References(this.upstream, before, alone, variables)
+            after = _edges(edges, done)
+            _translate(this, node, Node(draft, this.label, node["data"], after, references, name in acted_on))
             shown |= _shown(this, node, handles[name])
     if not nodes:
         raise root["nodes"].refuse("there are only notes. Add a node.")
@@ -62,13 +75,18 @@ def read(root: Part, draft: Draft) -> None:
 
 
 def _translate(this: _Read, written: Part, node: Node) -> None:
-    if not node.data["active"].flag(default=True):
+    with node.draft.reading(written, this.label):
+        if not node.data["active"].flag(default=True):
+            this.output = pass_on(node)
+        elif written["type"].required() in NODES:
+            this.kind = written["type"].text()
+            translate, settings = NODES[this.kind]
+            this.output = translate(node)
+            node.draft.note_unused(node.data, f"{settings} {_COMMON}")
+        else:
+            raise unsupported_type(written["type"], NODES)
+    if not node.steps:  # It could not be read. Those after it are still checked.
         this.output = pass_on(node)
-    elif written["type"].required() in NODES:
-        this.kind = written["type"].text()
-        this.output = NODES[this.kind](node)
-    else:
-        raise unsupported_type(written["type"], NODES)
     this.step = node.steps[-1]
     if node.data["onErrorEnabled"].flag():
         # A catcher leaves alone a write in doubt and a refused call.
@@ -84,8 +102,13 @@ def _edges(edges: list[Part], done: dict[str, _Read]) -> Edges:
         step, label = parent.step, "success"
         if handle == "error":
             step, label = (parent.catcher, label) if parent.catcher else (step, "failure")
+        elif handle in ("review", "batchStatus"):
+            edge["sourceHandle"].reject(
+                f"a `{handle}` branch is not supported. Remove it and `convert` the file: a native approval or "
+                "connection has `notify`."
+            )
         elif parent.kind in _HANDLES and not re.fullmatch(_HANDLES[parent.kind], label := handle):
-            raise edge["sourceHandle"].refuse(
+            edge["sourceHandle"].reject(
                 f"this edge does not say which branch of {parent.label!r} it follows. Set `sourceHandle` to "
                 "true or false for a condition, or to case-0, case-1 and so on or default for a switch."
             )
@@ -96,7 +119,7 @@ def _edges(edges: list[Part], done: dict[str, _Read]) -> Edges:
 def _shown(this: _Read, node: Part, handles: set[str]) -> dict[str, Code]:
     """What the node adds to the workflow's output. An error that no edge takes is always there."""
     if this.kind == "output" and handles and not node["data"]["allowDownstream"].flag():
-        raise node.refuse("nodes follow this output node. Remove their edges, or set `allowDownstream`.")
+        node["type"].reject("nodes follow this output node. Remove their edges, or set `allowDownstream`.")
     if this.kind == "output" or (this.kind and not handles):
         return {this.label: this.output}
     if handles == {"error"} and this.catcher:

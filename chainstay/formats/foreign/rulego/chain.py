@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from chainstay import limits
 from chainstay.formats.foreign.code import CAUSE, Code, constant, keyed, listed, output_of
-from chainstay.formats.foreign.draft import Draft, TooManyStepsError, by_id, known_node, parents_first, unsupported_type
+from chainstay.formats.foreign.draft import Draft, TooManyStepsError, by_id, ends_of, parents_first, unsupported_type
 from chainstay.formats.foreign.parts import Part
-from chainstay.formats.foreign.rulego import calls, scripts
+from chainstay.formats.foreign.rulego import agent, calls, expressions, scripts
 from chainstay.formats.foreign.rulego.message import FIRST, INPUTS, Branch, Message, stored
 from chainstay.formats.foreign.rulego.visit import Chain, Visit
 from chainstay.formats.foreign.texts import plain
@@ -43,24 +43,23 @@ def read(root: Part, draft: Draft) -> None:
     draft.header = {"name": about["id"].text(), "description": about["name"].text(), "inputs": INPUTS}
     draft.places["name",] = about["id"].at
     if about["disabled"].flag():
-        raise about["disabled"].refuse("this chain is disabled. Set `disabled` to false to run it.")
-    if graph["ruleChainConnections"]:
-        raise graph["ruleChainConnections"].refuse("connections to other chains are not supported. Use a `flow` node.")
-    if graph["endpoints"]:
-        raise graph["endpoints"].refuse(
-            "endpoints are not supported. Remove them, and start the chain with `chainstay serve` or `schedule`."
-        )
-    nodes = by_id(graph["nodes"]) if "type" not in root.fields() else {root["id"].text("node"): root}
+        about["disabled"].reject("this chain is disabled. Set `disabled` to false to run it.")
+    graph.reject_any("ruleChainConnections", "Use a `flow` node.")
+    graph.reject_any("endpoints", "Remove it, and start the chain with `chainstay serve` or `schedule`.")
+    draft.note_unused(about["configuration"], "vars")
+    nodes = by_id(graph["nodes"], "node") if "type" not in root.fields() else {root["id"].text("node"): root}
     variables = {name: value.text() for name, value in about["configuration"]["vars"].fields().items()}
     chain = Chain(draft, nodes, variables, {name: {} for name in nodes})
     edges = []
     for edge in graph["connections"].items():
-        source, target = known_node(edge["fromId"], nodes), known_node(edge["toId"], nodes)
-        chain.targets[source].setdefault(edge["type"].required(), []).append(target)
-        edges.append((source, target))
+        relation = edge["type"].required()
+        if ends := ends_of(edge, ("fromId", "toId"), nodes):
+            chain.targets[ends[0]].setdefault(relation, []).append(ends[1])
+            edges.append(ends)
     first = int(graph["firstNodeIndex"].number() or 0)
     if first >= len(nodes):
-        raise graph["firstNodeIndex"].refuse(f"there are only {len(nodes)} nodes. Count from 0.")
+        graph["firstNodeIndex"].reject(f"there are only {len(nodes)} nodes. Count from 0.")
+        first = 0
     _Walk(chain).run(list(nodes)[first], parents_first(nodes, edges))
 
 
@@ -78,6 +77,8 @@ class _Walk:
         for name in order:
             with self._draft.reading(self._chain.nodes[name], name):
                 self._node(name, self._chain.nodes[name]["type"])
+        if self._draft.problems:
+            return
         if len(self._endings) == 1 and self._draft.steps and not self._has_end and not self._chain.forwarded:
             self._draft.output = [_report(self._endings[0])]  # Every run that completes ends here.
         else:
@@ -88,17 +89,28 @@ class _Walk:
     def _node(self, name: str, kind: Part) -> None:
         arriving = self._arriving[name]
         if kind.required() not in (*_NODES, "join", "end"):
-            raise unsupported_type(kind, (*_NODES, "join", "end"))
-        if not arriving and kind.value not in calls.MCP_CLIENTS:
+            self._draft.report(unsupported_type(kind, (*_NODES, "join", "end")))
+        if not arriving and kind.value not in (*calls.MCP_CLIENTS, "comment"):
             self._draft.note(f"No connection leads to the node {name!r}, so it never runs and has no step.")
         if kind.value == "end":
             self._endings += [replace(branch, node=name) for branch in arriving]
         elif kind.value == "join" and arriving:
             self._join(name, arriving)
         else:
-            for branch in arriving:
-                visit = Visit(self._chain, name, branch)
-                self._leave(visit, _NODES[kind.value](visit))
+            for branch in list(arriving):  # A cycle adds to it.
+                self._visit(Visit(self._chain, name, branch), kind.text())
+
+    def _visit(self, visit: Visit, kind: str) -> None:
+        node, branches = self._chain.nodes[visit.name], []
+        if kind in _NODES:
+            translate, settings = _NODES[kind]
+            with self._draft.reading(node, visit.name):
+                branches = translate(visit)
+                self._draft.note_unused(visit.configuration, settings)
+        if node.at in self._draft.broken:  # The message goes every way, so that the nodes after it are checked too.
+            visit.steps.clear()
+            branches = [visit.leaving(relation, "success") for relation in visit.connected]
+        self._leave(visit, branches)
 
     def _join(self, name: str, arriving: list[Branch]) -> None:
         steps = [self._record(branch) for branch in arriving]
@@ -108,6 +120,7 @@ class _Walk:
             common = {node: message for node, message in common.items() if branch.earlier.get(node) == message}
         first = stored(arrivals.pipe("first"))
         visit = Visit(self._chain, name, Branch(name, "", {step: ["success"] for step in steps}, first, common))
+        self._draft.note_unused(visit.configuration, "mergeToMap")
         self._leave(visit, _gather(visit, arrivals, merge=visit.setting("mergeToMap").flag()))
 
     def _leave(self, visit: Visit, branches: list[Branch]) -> None:
@@ -169,18 +182,25 @@ def _sub_chain(visit: Visit) -> list[Branch]:
     return [visit.leaving(each, each, stored(result.key("next").key(each))) for each in relations]
 
 
-_NODES: dict[str, Callable[[Visit], list[Branch]]] = {
-    **dict.fromkeys(calls.MCP_CLIENTS, calls.mcp_client),
-    "ai/agent": calls.agent,
-    "restApiCall": calls.rest_call,
-    "delay": calls.delay,
-    "log": scripts.log,
-    "jsTransform": scripts.js_transform,
-    "jsFilter": scripts.js_filter,
-    "jsSwitch": scripts.js_switch,
-    "switch": scripts.switch,
-    "msgTypeSwitch": scripts.type_switch,
-    "exprFilter": scripts.expression_filter,
-    "fork": Visit.success,
-    "flow": _sub_chain,
+_MCP_CLIENT = (calls.mcp_client, "server toolName args toolFilter")
+_REST_CALL = "restEndpointUrlPattern requestMethod headers body withoutRequestBody readTimeoutMs"
+# Each type's translation, and the settings that it uses.
+_NODES: dict[str, tuple[Callable[[Visit], list[Branch]], str]] = {
+    **dict.fromkeys(calls.MCP_CLIENTS, _MCP_CLIENT),
+    **dict.fromkeys(("ai/agent", "ai/llm"), (agent.agent, agent.SETTINGS)),
+    "restApiCall": (calls.rest_call, _REST_CALL),
+    "delay": (calls.delay, "delayMs periodInSeconds periodInSecondsPattern"),
+    "log": (scripts.log, "jsScript"),
+    "jsTransform": (scripts.js_transform, "jsScript"),
+    "jsFilter": (scripts.js_filter, "jsScript"),
+    "jsSwitch": (scripts.js_switch, "jsScript"),
+    "switch": (expressions.switch, "cases"),
+    "inclusive": (expressions.inclusive, "cases"),
+    "msgTypeSwitch": (expressions.type_switch, ""),
+    "exprFilter": (expressions.expression_filter, "expr"),
+    "fieldFilter": (expressions.field_filter, "checkAllKeys dataNames metadataNames"),
+    "exprTransform": (expressions.expression_transform, "expr mapping"),
+    "metadataTransform": (expressions.metadata_transform, "mapping isNew"),
+    **dict.fromkeys(("fork", "comment"), (Visit.success, "")),
+    "flow": (_sub_chain, "targetId extend"),
 }

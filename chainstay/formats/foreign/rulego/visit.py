@@ -27,7 +27,7 @@ class Chain:
         def fill(text: str) -> str:
             return re.sub(r"\$\{ *vars\.(\w+) *\}", lambda found: self.variables.get(found[1], found[0]), text)
 
-        return Part(each_text(node["configuration"].value, fill), node["configuration"].at)
+        return node["configuration"].holding(each_text(node["configuration"].value, fill))
 
 
 class Visit:
@@ -41,11 +41,16 @@ class Visit:
         self.connected = chain.targets[name]
         self.steps: list[str] = []
 
+    @property
+    def relations(self) -> list[str]:
+        """Those that a switch can choose and that lead somewhere."""
+        return [relation for relation in self.connected if relation not in ("Failure", "Default")]
+
     def setting(self, *names: str) -> Part:
         return self.configuration.labelled(*names)
 
     def template(self, part: Part) -> str:
-        return str(translated(Part(part.text(), part.at), lambda text: text_template(self.names.split(text))))
+        return translated(part.as_text(), lambda text: text_template(self.names.split(text))) or ""
 
     def add(self, kind: str, suffix: str = "", /, **fields: Any) -> str:
         after = {self.steps[-1]: ["success"]} if self.steps else self.branch.after
