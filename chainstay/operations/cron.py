@@ -100,7 +100,8 @@ class Cron:
 
     def shortest_gap(self) -> timedelta:
         """The least time between two runs."""
-        coming = islice(CronSim(self._text, self._now.replace(tzinfo=None)), 1500)
+        now = self._now.replace(tzinfo=None)
+        coming = islice(self._times(now, now + _HORIZON), 1500)
         gap = min((later - earlier for earlier, later in pairwise(coming)), default=_HORIZON)
         lost = max((change.after - change.before for change in self._changes), default=timedelta())
         return gap - lost if gap > lost else gap
@@ -135,7 +136,11 @@ class Cron:
         return skip, instants
 
     def _due(self, start: datetime, end: datetime) -> list[datetime]:
-        return list(takewhile(lambda time: time < end, CronSim(self._text, start - _SECOND)))
+        return list(self._times(start, end))
+
+    def _times(self, start: datetime, end: datetime) -> Iterator[datetime]:
+        """By the wall clock, as if it never changed."""
+        return takewhile(lambda time: time < end, CronSim(self._text, start - _SECOND))
 
 
 def _check(fields: list[str]) -> None:

@@ -86,6 +86,12 @@ async def test_a_job_with_a_star_follows_the_clock(fired, zone, cron):
         assert sorted(set(await fired(cron, zone, start, days)) ^ set(unix(cron, zone, start, days))) == []
 
 
+async def test_the_rarest_and_the_busiest_jobs_can_be_scheduled(fired):
+    leap_sunday = datetime(2060, 2, 29, tzinfo=UTC)
+    assert await fired("0 0 29 2 */7", start=datetime(2040, 1, 1, tzinfo=UTC), days=28 * 365) == [leap_sunday]
+    assert len(await fired("* 2 * * *", "Europe/Berlin", datetime(2032, 10, 30, 12, tzinfo=UTC), days=1)) == 120
+
+
 async def test_random_expressions_match_unix_cron(fired):
     pick = random.Random(1).choice
     for _ in range(20):
