@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from chainstay import limits
@@ -22,6 +23,7 @@ class UnsupportedError(Exception):
         self.at = at
 
 
+@lru_cache(maxsize=1024)
 def bare(label: str) -> str:
     """A label without its case, spacing and unit, so that `Delay Before (sec)` is `delayBefore`."""
     return re.sub(r"sec(ond)?s?$", "", re.sub(r"[\W_]", "", label.lower()))
