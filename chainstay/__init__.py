@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from chainstay.api.functions import node as node
     from chainstay.engine.call import Call as Call
     from chainstay.engine.call import CallContext as CallContext
-    from chainstay.engine.runtime import NodeType as NodeType
+    from chainstay.engine.call import NodeType as NodeType
     from chainstay.errors import ChainstayError as ChainstayError
     from chainstay.errors import NoAnswerError as NoAnswerError
     from chainstay.errors import NotRunError as NotRunError
+    from chainstay.errors import UnprovenError as UnprovenError
     from chainstay.flow.step import CallStep as CallStep
     from chainstay.protocol.decisions import Decision as Decision
     from chainstay.protocol.messages import Options as Options
@@ -22,12 +23,11 @@ if TYPE_CHECKING:
     from chainstay.worker import ChainstayPlugin as ChainstayPlugin
 
 _EXPORTS = {
-    "engine.call": ("Call", "CallContext"),
-    "engine.runtime": ("NodeType",),
+    "engine.call": ("Call", "CallContext", "NodeType"),
     "api.children": ("agent", "mcp_call"),
     "api.functions": ("node",),
     "protocol.decisions": ("Decision",),
-    "errors": ("ChainstayError", "NoAnswerError", "NotRunError"),
+    "errors": ("ChainstayError", "NoAnswerError", "NotRunError", "UnprovenError"),
     "protocol.messages": ("Options",),
     "protocol.record": ("Record",),
     "flow.step": ("CallStep",),

@@ -24,6 +24,7 @@ Code = Literal[
     "script_error",
     "failed",
     "cancelled",
+    "storage",
     "internal",
 ]
 _ALIKE = 0.72

@@ -15,17 +15,19 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from chainstay.activities.registry import all_activities
-from chainstay.engine.runtime import NodeType, Runtime
+from chainstay.engine.call import NodeType
+from chainstay.engine.runtime import Runtime, current_runtime
 from chainstay.protocol.limiter import LIMITER
 from chainstay.secrets.log_redaction import redacted_logs
 from chainstay.settings import Settings
 from chainstay.storage.payloads import data_converter
+from chainstay.upgrade.open_runs import upgrade_open_runs
 from chainstay.workflows.interpreter import Interpreter
 from chainstay.workflows.limiter import Limiter
 
 RUN_QUEUE = "chainstay.run/"
 """With the run's id, the task queue of a run that brings its own worker."""
-_HOME_QUEUE = "chainstay.worker/"
+_SESSION_QUEUE = "chainstay.worker/"
 
 TUNING: dict[str, Any] = {
     # A cancel reaches an activity with its next heartbeat.
@@ -46,8 +48,8 @@ class ChainstayPlugin(SimplePlugin):
     """Give it to the client. Every worker on that client then runs flows too."""
 
     def __init__(self, settings: Settings | None = None, *, nodes: Sequence[NodeType] = ()) -> None:
-        self.runtime = Runtime(settings or Settings.load(), nodes)
-        self._activities = all_activities(self.runtime)
+        self.runtime = Runtime(settings or Settings.load(), {node.spec: node.prepare for node in nodes})
+        self._activities = all_activities(nodes)
         self._running = 0
         self._side_workers: list[_SideWorker] = []
         super().__init__(
@@ -58,7 +60,7 @@ class ChainstayPlugin(SimplePlugin):
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        if config["task_queue"].startswith(_HOME_QUEUE):
+        if config["task_queue"].startswith(_SESSION_QUEUE):
             return config
         config = super().configure_worker(config)
         for name in ("max_heartbeat_throttle_interval", "sticky_queue_schedule_to_start_timeout"):
@@ -66,31 +68,37 @@ class ChainstayPlugin(SimplePlugin):
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        if worker.task_queue.startswith(_HOME_QUEUE):
+        current_runtime.set(self.runtime)
+        if worker.task_queue.startswith(_SESSION_QUEUE):
             return await next(worker)
         if not self._running:
             self._side_workers = self._offer_side_workers(worker)
+            self._watching = asyncio.create_task(self.runtime.stalls.run())
         self._running += 1
         with redacted_logs(self.runtime.secrets.redact):
             try:
+                await upgrade_open_runs(worker.client, self.runtime, worker.task_queue)
                 return await next(worker)
             finally:
                 self._running -= 1
                 if not self._running:
-                    await self.runtime.controls.close()
+                    self._watching.cancel()
+                    await self.runtime.rate_limits.close()
                     await asyncio.gather(*(side.stop() for side in self._side_workers))
                     await self.runtime.close()
 
     def _offer_side_workers(self, worker: Worker) -> "list[_SideWorker]":
         instance = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
-        home = _SideWorker(lambda: build_worker(worker.client, _HOME_QUEUE + instance, activities=self._activities))
+        sessions = _SideWorker(
+            lambda: build_worker(worker.client, _SESSION_QUEUE + instance, activities=self._activities)
+        )
         limiters = _SideWorker(lambda: build_worker(_plain(worker.client), LIMITER, workflows=[Limiter]))
         # A run with a worker to itself needs no second queue to find its sessions again.
         alone = worker.task_queue.startswith(RUN_QUEUE)
-        self.runtime.sessions.home = f"{worker.task_queue if alone else _HOME_QUEUE + instance}#{instance}"
-        self.runtime.sessions.listen = None if alone else home.start
-        self.runtime.controls.join_limiters = limiters.client
-        return [home, limiters]
+        self.runtime.sessions.address = f"{worker.task_queue if alone else _SESSION_QUEUE + instance}#{instance}"
+        self.runtime.sessions.listen = None if alone else sessions.start
+        self.runtime.rate_limits.join_limiters = limiters.client
+        return [sessions, limiters]
 
 
 class _SideWorker:

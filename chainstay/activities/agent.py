@@ -2,35 +2,43 @@
 
 import asyncio
 
-from chainstay.activities.rounds import row_scope
+from temporalio import activity
+
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tools import api_names, api_schema
 from chainstay.connections import policy
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.claude.conversation import Conversation, Offer, Opening
-from chainstay.engine.claude.mcp_servers import McpServer, find_sources
+from chainstay.engine.claude.mcp_servers import McpServer, find_servers
 from chainstay.engine.claude.prompts import find_account, render_prompt
 from chainstay.flow.model import Flow
-from chainstay.nodes.agent import Agent, FlowTool, HttpTool, Tool
+from chainstay.nodes.agent import Agent, FlowTool, Tool
 from chainstay.nodes.base.claude_step import ClaudeStep
+from chainstay.protocol.batch import Batch, BatchResult, Job
 from chainstay.protocol.conversation import Place
-from chainstay.protocol.messages import Job
+
+
+@activity.defn(name=Agent.activity)
+@translates_errors
+async def agent(batch: Batch) -> BatchResult:
+    return await run_batch(batch, prepare)
 
 
 async def prepare(step: ClaudeStep, context: CallContext) -> Call:
-    work = context.work
     prompt = await render_prompt(step, context)
     await find_account(step, context)
-    sources = [source for source in await find_sources(step, context) if source.enabled]
+    servers = [server for server in await find_servers(step, context) if server.enabled]
     offers = [await _own(tool, context) for tool in (step.tools if isinstance(step, Agent) else ())]
-    for found in await asyncio.gather(*(_discover(source, context) for source in sources), return_exceptions=True):
+    for found in await asyncio.gather(*(_discover(server, context) for server in servers), return_exceptions=True):
         if isinstance(found, BaseException):
             raise found
         offers += found
-    request = prompt.request(servers=[source.name for source in sources])
+    request = prompt.request(servers=[server.name for server in servers])
 
     async def send() -> Job:
-        conversation = await Conversation.of(work, context.entry["key"], prompt)
+        conversation = await Conversation.of(context, context.job_name, prompt)
         by_pair = {(offer.source or "", offer.name): offer for offer in offers}
         named = {name: by_pair[pair] for name, pair in api_names(by_pair).items()}
         await conversation.begin(Opening(prompt=prompt, offers=named, tools=await asyncio.to_thread(_describe, named)))
@@ -38,47 +46,47 @@ async def prepare(step: ClaudeStep, context: CallContext) -> Call:
         place = Place(folder=conversation.folder, turn=max(await conversation.length() - 1, 0))
         if last := await conversation.find(place.turn):
             place.wrote = last.wrote
-        notes = [*prompt.notes, *(_missing(source, offers) for source in sources)]
+        notes = [*prompt.notes, *(_missing(server, offers) for server in servers)]
         data = {"place": place.model_dump(), "notes": list(filter(None, notes))}
-        return Job(kind="agent", data=data, scope=await row_scope(context))
+        return Job(kind="agent", data=data, scope=await context.job_scope())
 
     return Call(send, request, write=False, costly=True, delegated=True)
 
 
-async def _discover(source: McpServer, context: CallContext) -> list[Offer]:
-    work, link = context.work, await source.link(context)
-    session = await work.runtime.sessions.for_call(link, work.batch, write=False)
+async def _discover(server: McpServer, context: CallContext) -> list[Offer]:
+    connection = await server.resolved(context)
+    session = await context.session(connection)
     return [
         Offer(
-            source=source.name,
+            source=server.name,
             name=name,
             description=str(tool.get("description") or tool.get("title") or ""),
             input_schema=schema if isinstance(schema := tool.get("inputSchema"), dict) else {},
-            write=not policy.is_read_only(link.spec, tool),
+            write=not policy.is_read_only(connection.spec, tool),
         )
-        for name, tool in (await session.tools(refresh=not work.table)).items()
-        if source.allows(link, name)
+        for name, tool in (await session.tools(refresh=not context.in_table)).items()
+        if server.allows(connection, name)
     ]
 
 
 async def _own(tool: Tool, context: CallContext) -> Offer:
     description, inputs = tool.description, tool.inputs
     if isinstance(tool, FlowTool):
-        flow = (await context.work.runtime.definition(context.work.batch.run.definition))[tool.flow].flow
+        flow = context.flow(tool.flow)
         description, inputs = description or flow.description, flow.inputs if inputs is None else inputs
-    write = isinstance(tool, FlowTool) or (isinstance(tool, HttpTool) and tool.method.upper() != "GET")
+    write = isinstance(tool, FlowTool) or tool.may_write()
     schema = Flow.model_construct(name=tool.id, inputs=inputs, steps=[]).input_schema()
     return Offer(source=None, name=tool.id, description=description, input_schema=schema, write=write)
 
 
-def _missing(source: McpServer, offers: list[Offer]) -> str:
+def _missing(server: McpServer, offers: list[Offer]) -> str:
     """A misspelt allow-list would otherwise only show as a poor answer."""
-    names = [offer.name for offer in offers if offer.source == source.name]
-    wanted = source.tools or ([] if isinstance(source.written, str) else source.written.tools)
+    names = [offer.name for offer in offers if offer.source == server.name]
+    wanted = server.tools or ([] if isinstance(server.written, str) else server.written.tools)
     absent = [pattern for pattern in wanted if not any(policy.matches(name, [pattern]) for name in names)]
     if absent:
-        return f"{source.name} offers no tool {' or '.join(map(repr, absent))}."
-    return "" if names else f"{source.name} offers no tools."
+        return f"{server.name} offers no tool {' or '.join(map(repr, absent))}."
+    return "" if names else f"{server.name} offers no tools."
 
 
 def _describe(offers: dict[str, Offer]) -> list[Json]:

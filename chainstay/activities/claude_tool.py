@@ -3,11 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from temporalio import activity
+
 from chainstay.activities import http, mcp_call, script, sub_flow
 from chainstay.clients.claude.tools import original_arguments
-from chainstay.engine.call import Ask, Call, CallContext, ResolvedConnection
+from chainstay.connections.policy import Ask
+from chainstay.connections.resolve import ResolvedConnection
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.batch import run_batch
+from chainstay.engine.call import Call, CallContext
 from chainstay.engine.claude.conversation import Conversation, Offer
-from chainstay.engine.claude.mcp_servers import McpServer, find_sources
+from chainstay.engine.claude.mcp_servers import McpServer, find_servers
 from chainstay.engine.launches import checked_input
 from chainstay.errors import ChainstayError
 from chainstay.flow.connection import Connection
@@ -16,6 +22,7 @@ from chainstay.flow.step import Step
 from chainstay.nodes.agent import FlowTool, HttpTool, ScriptTool
 from chainstay.nodes.base.claude_step import ToolCall
 from chainstay.nodes.mcp_call import McpCall
+from chainstay.protocol.batch import Batch, BatchResult
 from chainstay.protocol.conversation import PLACE, Place
 
 # What Claude wrote arrives through the scope, so it is never evaluated.
@@ -25,19 +32,25 @@ _MCP_CALL = McpCall(id="call", connection="", tool="{{ tool }}", arguments="{{ a
 class _ToolContext(CallContext):
     """What `mcp_call` sees. It has no `row`, or a null that Claude wrote would pass for an empty cell."""
 
-    def __init__(self, outer: CallContext, source: McpServer, tool: str, arguments: Any) -> None:
+    def __init__(self, outer: CallContext, server: McpServer, tool: str, arguments: Any) -> None:
         scope = {name: value for name, value in outer.scope.items() if name != "row"}
-        super().__init__(outer.work, outer.entry, scope | {"tool": tool, "arguments": arguments})
+        super().__init__(outer._shared, outer._entry, scope | {"tool": tool, "arguments": arguments})
         self._outer = outer
-        self._source = source
+        self._server = server
 
-    async def link(self, written: str | Connection, tool: str | None = None) -> ResolvedConnection:
-        return await self._source.link(self._outer, tool)
+    async def connection(self, written: str | Connection, tool: str | None = None) -> ResolvedConnection:
+        return await self._server.resolved(self._outer, tool)
+
+
+@activity.defn(name=ToolCall.activity)
+@translates_errors
+async def claude_tool(batch: Batch) -> BatchResult:
+    return await run_batch(batch, prepare)
 
 
 async def prepare(step: ToolCall, context: CallContext) -> Call:
     place = Place(**context.scope[PLACE])
-    conversation = Conversation(context.work, place.folder)
+    conversation = Conversation(context, place.folder)
     (exchange,) = await conversation.exchanges(place.turn, place.turn + 1)
     asked = exchange.calls[place.call]
     offer = (await conversation.opening()).offers[asked["name"]]
@@ -58,16 +71,16 @@ async def prepare(step: ToolCall, context: CallContext) -> Call:
 
 
 async def _of_server(step: ToolCall, context: CallContext, offer: Offer, arguments: Any) -> Call:
-    source = next((each for each in await find_sources(step.owner, context) if each.name == offer.source), None)
-    if source is None:
+    server = next((each for each in await find_servers(step.owner, context) if each.name == offer.source), None)
+    if server is None:
         raise ChainstayError("blocked", f"The step no longer uses the server {offer.source!r}.")
-    return await mcp_call.prepare(_MCP_CALL, _ToolContext(context, source, offer.name, arguments))
+    return await mcp_call.prepare(_MCP_CALL, _ToolContext(context, server, offer.name, arguments))
 
 
 async def _own(tool: Step, context: CallContext, offer: Offer, arguments: Any) -> Call:
     signature = Flow.model_construct(name=tool.id, inputs=offer.input_schema.get("properties"), steps=[])
-    given = checked_input(signature, arguments, has_rows=False)
-    own = CallContext(context.work, context.entry, context.scope | {"input": given})
+    given = checked_input(signature, arguments, has_rows=True)
+    own = context.with_scope(context.scope | {"input": given})
     if isinstance(tool, HttpTool):
         return await http.prepare(tool, own)
     if isinstance(tool, ScriptTool):

@@ -2,29 +2,40 @@
 
 from typing import Any
 
-from chainstay.clients.http import Http as HttpClient
+from temporalio import activity
+
 from chainstay.connections.resolve import render_address, render_headers
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps, loads
-from chainstay.nodes.http import Http
+from chainstay.nodes.http import READ_METHODS, Http
+from chainstay.protocol.batch import Batch, BatchResult
 from chainstay.templates.render import Scope, render, render_text
 
-_READS = ("GET", "HEAD", "OPTIONS")
 _IDEMPOTENT = ("PUT", "DELETE")
-_TIMEOUT = 30.0
+
+
+@activity.defn(name=Http.activity)
+@translates_errors
+async def http(batch: Batch) -> BatchResult:
+    return await run_batch(batch, prepare)
 
 
 async def prepare(step: Http, context: CallContext) -> Call:
+    from chainstay.clients.http import Http as HttpClient  # Its library is slow to import, and most flows need none.
+
     method, url, headers, body = await context.compute(_render, step)
-    client = context.work.runtime.client(HttpClient)
+    client = context.client(HttpClient)
     return Call(
         lambda: client.request(method, url, headers, body, accept_errors=step.accept_errors),
         # Headers are left out of the record, since a token that an earlier step fetched is no known secret.
         {"connection": "http", "tool": method, "arguments": {"url": url, "body": body}},
-        write=method not in _READS,
+        write=method not in READ_METHODS,
         repeatable=method in _IDEMPOTENT,
-        timeout=_TIMEOUT,
+        timeout=Http.default_timeout,
+        may_hide_errors=not step.accept_errors,
     )
 
 

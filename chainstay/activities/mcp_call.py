@@ -1,76 +1,79 @@
 """Calls one MCP tool."""
 
-import math
-import time
 from typing import TYPE_CHECKING, Any
 
+from cachetools import LRUCache
+from temporalio import activity
+
 from chainstay.connections import policy
-from chainstay.engine.call import Call, CallContext, ResolvedConnection
+from chainstay.connections.resolve import ResolvedConnection
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.batch import run_batch
+from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError, suggest
 from chainstay.exact_json import parsed_or_text
 from chainstay.json_schema.schema import Schema
 from chainstay.json_values import as_text, is_list, kind_of, without_tables
 from chainstay.nodes.mcp_call import McpCall
+from chainstay.protocol.batch import Batch, BatchResult
 from chainstay.templates.render import Scope, render, uses_data
 
 if TYPE_CHECKING:
     from chainstay.clients.mcp.session import Session
 
-_RELIST_SECONDS = 5.0
+_schemas: LRUCache[int, tuple[policy.Tool, Schema]] = LRUCache(5000)
+"""Compiled, by the identity of the tool's listing. Each entry holds the listing, so that no other gets its id."""
 
 
-class Schemas:
-    """Tools' compiled schemas, which are kept as long as their listing is."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[policy.Tool, Schema]] = {}
-
-    def of(self, tool: policy.Tool) -> Schema:
-        if id(tool) not in self._known:
-            if len(self._known) > 5000:
-                self._known.clear()
-            self._known[id(tool)] = (tool, Schema(tool.get("inputSchema") or {}))
-        return self._known[id(tool)][1]
-
-    async def close(self) -> None:
-        self._known.clear()
+@activity.defn(name="mcp_call")
+@translates_errors
+async def mcp_call(batch: Batch) -> BatchResult:
+    return await run_batch(batch, prepare)
 
 
 async def prepare(step: McpCall, context: CallContext) -> Call:
-    work = context.work
+    call = await _prepare_tool(step, context)
+    if step.confirm and call.write:
+        look = step.model_copy(update={"tool": step.confirm.tool, "arguments": step.confirm.arguments})
+        call.confirm = await _prepare_tool(look, context)
+        if call.confirm.write:
+            raise ChainstayError(
+                "blocked",
+                f"`confirm` may only read, and {call.confirm.request['tool']} is not marked read-only. If it is, list "
+                "it under the connection's `read_only`.",
+            )
+    return call
+
+
+async def _prepare_tool(step: McpCall, context: CallContext) -> Call:
     name = await context.text(step.tool)
-    link = await context.link(step.connection, name)
+    connection = await context.connection(step.connection, name)
     rendered = await context.compute(_render_arguments, step.arguments)
-    session = await work.runtime.sessions.current(link, work.batch)
-    first_row = work.table and work.relisted == -math.inf  # A table is checked against the schema as it is now.
-    if first_row:
-        work.relisted = time.monotonic()
+    session = await context.session(connection)
+    tools = await session.tools(refresh=context.in_table and context.may_relist(first=True))
     try:
-        tool, arguments, left_out = _fit(step, context, link, await session.tools(refresh=first_row), name, rendered)
+        tool, arguments, left_out = _fit(step, context, connection, tools, name, rendered)
     except ChainstayError as error:
-        # The listing may be older than the tool. A table of bad rows asks only now and then.
-        if (
-            error.code not in ("unknown_tool", "invalid_arguments")
-            or time.monotonic() - work.relisted < _RELIST_SECONDS
-        ):
+        # The listing may be older than the tool.
+        if error.code not in ("unknown_tool", "invalid_arguments") or not context.may_relist():
             raise
-        work.relisted = time.monotonic()
-        tool, arguments, left_out = _fit(step, context, link, await session.tools(refresh=True), name, rendered)
-    write = not policy.is_read_only(link.spec, tool)
+        tool, arguments, left_out = _fit(step, context, connection, await session.tools(refresh=True), name, rendered)
+    write = not policy.is_read_only(connection.spec, tool)
 
     async def connect() -> None:
         nonlocal session
-        session = await work.runtime.sessions.for_call(link, work.batch, write=write)
+        session = await context.session(connection, write=write)
 
     return Call(
         lambda: _send(session, context, name, arguments, write),
-        {"connection": link.name, "tool": name, "arguments": arguments},
+        {"connection": connection.name, "tool": name, "arguments": arguments},
         write=write,
-        repeatable=write and policy.is_idempotent(link.spec, tool),
-        timeout=link.spec.timeout,
-        link=link,
-        review=lambda: policy.review(link, tool, arguments, context.scope, write=write),
+        repeatable=write and policy.is_idempotent(connection.spec, tool),
+        timeout=connection.spec.timeout,
+        connection=connection,
+        review=lambda: policy.review(connection, tool, arguments, context.scope, write=write),
         connect=connect,
+        may_hide_errors=True,
         left_out=left_out,
     )
 
@@ -86,7 +89,7 @@ def _render_arguments(written: dict[str, Any] | str, scope: Scope) -> dict[str, 
 def _fit(
     step: McpCall,
     context: CallContext,
-    link: ResolvedConnection,
+    connection: ResolvedConnection,
     tools: dict[str, policy.Tool],
     name: str,
     rendered: dict[str, Any],
@@ -94,12 +97,14 @@ def _fit(
     """The tool, its converted arguments, and the optional ones that were left out."""
     tool = tools.get(name)
     if tool is None:
-        known = suggest(name, (each for each in tools if policy.is_allowed(link.spec, each)), "tools")
-        raise ChainstayError("unknown_tool", f"The connection {link.name!r} has no tool {name!r}. {known}")
-    by_agent = context.work.batch.part is not None
+        known = suggest(name, (each for each in tools if policy.is_allowed(connection.spec, each)), "tools")
+        raise ChainstayError("unknown_tool", f"The connection {connection.name!r} has no tool {name!r}. {known}")
+    by_agent = context.batch.part is not None
     if not by_agent:
         policy.check_governed(tool)
-    schema = context.work.runtime.client(Schemas).of(tool)
+    if id(tool) not in _schemas:
+        _schemas[id(tool)] = (tool, Schema(tool.get("inputSchema") or {}))
+    schema = _schemas[id(tool)][1]
     left_out = [
         key
         for key, value in rendered.items()
@@ -126,7 +131,7 @@ async def _send(
     session: "Session", context: CallContext, name: str, arguments: dict[str, Any], write: bool
 ) -> dict[str, Any]:
     # Asking for progress costs a table more than it tells: its rows are the progress.
-    progress = None if context.work.table else context.progress
+    progress = None if context.in_table else context.progress
     reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, read_only=not write)
     content = reply.get("content") or []
     texts = [block["text"] for block in content if block.get("type") == "text"]

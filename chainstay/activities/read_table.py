@@ -2,10 +2,21 @@
 
 from typing import Any
 
+from temporalio import activity
+
 from chainstay.clients.tables import read_rows
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
-from chainstay.engine.table_paths import table_path
+from chainstay.engine.table_files import table_path
 from chainstay.nodes.read_table import ReadTable
+from chainstay.protocol.batch import Batch, BatchResult
+
+
+@activity.defn(name=ReadTable.activity)
+@translates_errors
+async def read_table(batch: Batch) -> BatchResult:
+    return await run_batch(batch, prepare)
 
 
 async def prepare(step: ReadTable, context: CallContext) -> Call:
@@ -15,7 +26,7 @@ async def prepare(step: ReadTable, context: CallContext) -> Call:
     options = step.model_dump(include={"columns", "decimal", "dates", "totals"})
 
     async def send() -> dict[str, Any]:
-        rows = read_rows(path, sheet, encoding=encoding, note=context.work.notes.setdefault, **options)
-        return {"rows": await context.work.values.table(rows)}
+        rows = read_rows(path, sheet, encoding=encoding, note=context.note, **options)
+        return {"rows": await context.values.table(rows)}
 
     return Call(send, {"connection": "file", "tool": "read", "arguments": {"path": str(path)}}, write=False)

@@ -1,52 +1,68 @@
-"""The activities that a worker registers: one per node type, and the workflow's own."""
+"""The activities that a worker registers."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, get_type_hints
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
-from temporalio.service import RPCError
 
-from chainstay.activities import finish_run, load_output, rounds
-from chainstay.engine import launches
+from chainstay.activities.agent import agent
+from chainstay.activities.approval import approval
+from chainstay.activities.begin import begin
+from chainstay.activities.check_pause import check_pause
+from chainstay.activities.claude_tool import claude_tool
+from chainstay.activities.claude_turn import claude_turn
+from chainstay.activities.close_sessions import close_sessions
+from chainstay.activities.discover_tools import discover_tools
+from chainstay.activities.evaluate import evaluate
+from chainstay.activities.fail import fail
+from chainstay.activities.finish_run import finish_run
+from chainstay.activities.gather_rounds import gather_rounds
+from chainstay.activities.http import http
+from chainstay.activities.judge_round import judge_round
+from chainstay.activities.load_output import load_output
+from chainstay.activities.log import log
+from chainstay.activities.mcp_call import mcp_call
+from chainstay.activities.mcp_message_stream import mcp_message_stream
+from chainstay.activities.mcp_prompt import mcp_prompt
+from chainstay.activities.mcp_resource import mcp_resource
+from chainstay.activities.notify import notify
+from chainstay.activities.read_table import read_table
+from chainstay.activities.record_decision import record_decision
+from chainstay.activities.repeat import repeat
+from chainstay.activities.save_overflow import save_overflow
+from chainstay.activities.script import script
+from chainstay.activities.set_values import set_values
+from chainstay.activities.sub_flow import sub_flow
+from chainstay.activities.suspend_run import suspend_run
+from chainstay.activities.wait import wait
+from chainstay.activities.write_table import write_table
+from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
-from chainstay.engine.runtime import Runtime
-from chainstay.errors import ChainstayError
-from chainstay.protocol import messages
-from chainstay.protocol.conversation import CLAUDE_TOOL, CLAUDE_TURN
-from chainstay.storage.blobs import STORE_ERRORS
+from chainstay.engine.call import NodeType
+from chainstay.nodes import NODES
+from chainstay.protocol.batch import Batch, BatchResult
 
-Body = Callable[[Runtime, Any], Awaitable[Any]]
-
-_OWN: dict[str, Body] = {
-    messages.BEGIN: launches.begin,
-    messages.EVALUATE: finish_run.evaluate,
-    messages.JUDGE_ROUND: rounds.judge_round,
-    messages.GATHER_ROUNDS: rounds.gather_rounds,
-    messages.LOG_DECISION: finish_run.log_decision,
-    messages.NOTIFY: finish_run.prepare_notification,
-    messages.FINISH: finish_run.finish,
-    messages.RELEASE: finish_run.release,
-    messages.LOAD_OUTPUT: load_output.load_output,
-}
+_NODE_TYPES = (
+    *(mcp_call, discover_tools, mcp_resource, mcp_prompt, mcp_message_stream, agent, claude_turn, claude_tool),
+    *(set_values, script, http, sub_flow, read_table, write_table, wait, approval, log, fail),
+)
+_AROUND_THE_STEPS = (
+    *(begin, evaluate, repeat, judge_round, gather_rounds, check_pause, record_decision, notify),
+    *(save_overflow, suspend_run, close_sessions, finish_run, load_output),
+)
 
 
-def all_activities(runtime: Runtime) -> list[Callable[..., Any]]:
-    nodes = dict.fromkeys([*(spec.activity for spec in runtime.specs.values()), CLAUDE_TURN, CLAUDE_TOOL], run_batch)
-    return [_define(runtime, name, body) for name, body in (_OWN | nodes).items()]
+def all_activities(nodes: Sequence[NodeType]) -> list[Callable[..., Any]]:
+    """Chainstay's own, and one for each node type that the worker's owner adds."""
+    taken = {spec.activity for spec in NODES.values()}
+    added = {node.spec.activity: node for node in nodes if node.spec.activity not in taken}
+    return [*_NODE_TYPES, *_AROUND_THE_STEPS, *map(_custom, added.values())]
 
 
-def _define(runtime: Runtime, name: str, body: Body) -> Callable[..., Any]:
-    async def run(message: Any) -> Any:
-        try:
-            return await body(runtime, message)
-        except ChainstayError as error:
-            raise ApplicationError(runtime.secrets.redact(error.message), type=error.code, non_retryable=True) from None
-        except (*STORE_ERRORS, RPCError):
-            raise
-        except Exception as error:  # A fault in the code does not pass, so the run should not wait for it to.
-            said = runtime.secrets.redact(f"{type(error).__name__}: {error}")
-            raise ApplicationError(said, type="internal", non_retryable=activity.info().attempt > 2) from error
+def _custom(node: NodeType) -> Callable[..., Any]:
+    @activity.defn(name=node.spec.activity)
+    @translates_errors
+    async def run(batch: Batch) -> BatchResult:
+        return await run_batch(batch, node.prepare)
 
-    run.__annotations__["message"] = list(get_type_hints(body).values())[1]  # What Temporal decodes the argument as.
-    return activity.defn(name=name)(run)
+    return run

@@ -3,13 +3,24 @@
 import asyncio
 from typing import Any
 
+from temporalio import activity
+
 from chainstay import limits
 from chainstay.clients.javascript import JavaScript
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.json_values import without_tables
 from chainstay.nodes.script import Script
 from chainstay.notation import as_in
+from chainstay.protocol.batch import Batch, BatchResult
 from chainstay.storage.values import serialise
+
+
+@activity.defn(name=Script.activity)
+@translates_errors
+async def script(batch: Batch) -> BatchResult:
+    return await run_batch(batch, prepare)
 
 
 async def prepare(step: Script, context: CallContext) -> Call:
@@ -19,7 +30,7 @@ async def prepare(step: Script, context: CallContext) -> Call:
     async def send() -> dict[str, Any]:
         has_tables = serialise(variables)[1]
         plain = await asyncio.to_thread(without_tables, variables) if has_tables else variables
-        engine = context.work.runtime.client(JavaScript)
+        engine = context.client(JavaScript)
         result = await engine.run(step.javascript, plain, seconds=step.timeout or limits.SCRIPT_SECONDS)
         return {"result": await asyncio.to_thread(as_in, result, plain) if has_tables else as_in(result, plain)}
 

@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
-from chainstay.protocol.messages import LOAD_OUTPUT
+from chainstay.protocol.names import LOAD_OUTPUT
 
 
 class ToolOutput(TypedDict):

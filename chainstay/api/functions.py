@@ -7,8 +7,7 @@ from typing import Any, Literal, get_type_hints
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
-from chainstay.engine.call import Call, CallContext
-from chainstay.engine.runtime import NodeType
+from chainstay.engine.call import Call, CallContext, NodeType
 from chainstay.errors import ChainstayError
 from chainstay.flow.step import CallStep
 from chainstay.json_values import dumps, loads
@@ -32,6 +31,8 @@ def node(*, read_only: bool = False, idempotent: bool = False) -> Callable[[Func
         written["type"] = (Literal[name], name)
         spec = create_model(name, __base__=CallStep, __doc__=function.__doc__, **written)
         spec.activity = f"chainstay.node.{name}"
+        spec.default_timeout = _TIMEOUT
+        spec.effect = "none" if read_only else "any"
         typed = create_model(name, __config__=ConfigDict(coerce_numbers_to_str=True), **fields)
 
         async def prepare(step: CallStep, context: CallContext) -> Call:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from chainstay.cli.common import say
+from chainstay.cli.output.wording import command
 from chainstay.cli.servers import Servers
 from chainstay.clients.javascript import JavaScript
-from chainstay.connections import policy, resolve
-from chainstay.engine.call import ResolvedConnection
+from chainstay.connections import policy
+from chainstay.connections.resolve import ResolvedConnection
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.checks import Keys, Problem
 from chainstay.flow.connection import Connection, Connections
@@ -25,6 +26,8 @@ from chainstay.nodes.agent import Agent
 from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.nodes.script import Script
+from chainstay.runs import once
+from chainstay.storage.blobs import STORE_ERRORS, Blobs
 from chainstay.templates.render import texts, uses_data
 from chainstay.templates.sandbox import VARIABLE
 
@@ -62,6 +65,27 @@ def unset_variables(servers: Servers, path: Path) -> list[str]:
     outside = (re.sub(r"\{\{.*?\}\}|\{%.*?%\}", "", text, flags=re.DOTALL) for _, text in texts(written))
     required = {match[1] for text in outside for match in VARIABLE.finditer(text) if match[2] is None}
     return sorted(required - os.environ.keys())
+
+
+async def orphaned_keys(servers: Servers, path: Path) -> list[str]:
+    """A line for each set of `once` keys that a rename has cut off from a valid flow."""
+    if path.resolve() == servers.settings.connections.resolve():
+        return []
+    flow, lines = servers.catalog.at(path), []
+    try:
+        orphans = await once.orphans(Blobs.of(servers.settings), flow, servers.catalog.flows())
+    except STORE_ERRORS as error:
+        return [f"The `once` keys were not checked. {error}"] if once.steps_with_keys(flow) else []
+    for keys, heir in orphans:
+        said = f"The `once` keys of the step {keys.step} of {keys.flow} belong to no step any more"
+        which = ["--from", keys.system] * bool(keys.system)
+        to = [
+            *["--to-flow", flow.name] * (flow.name != keys.flow),
+            *["--to-step", heir or "STEP"] * (heir != keys.step),
+        ]
+        risk = f", so {heir} would make those calls again" if heir else ""
+        lines.append(f"{said}{risk}. After a rename: {command('once', 'move', keys.flow, keys.step, *which, *to)}")
+    return lines
 
 
 def _written(flow: Flow, shared: Connections) -> list[Any]:
@@ -112,36 +136,35 @@ class _Checker:
                     await self.check(other)
 
     async def _against_servers(self, flow: Flow, step: Step) -> AsyncIterator[Problem]:
-        shared = self.attempt(self._servers.catalog.connections)
-        declared = (shared.connections if shared else {}) | flow.connections
+        declared = (self.attempt(self._servers.catalog.declared, flow) or flow).connections
         defaults = {name: schema["default"] for name, schema in (flow.inputs or {}).items() if "default" in schema}
         for used in step.connections_used():
             spec = used if isinstance(used, Connection) else declared.get(used)
             try:
-                name = used if isinstance(used, str) else resolve.inline_name(used)
-                link = self._servers.link(name, spec, defaults) if spec else None
-                if link and link.endpoint not in self._listings:
-                    self._listings[link.endpoint] = None  # A server that is down is reported once.
-                    self._listings[link.endpoint] = await self._servers.tools(link)
+                name = used if isinstance(used, str) else used.inline_name
+                resolved = self._servers.resolved(name, spec, defaults) if spec else None
+                if resolved and resolved.endpoint not in self._listings:
+                    self._listings[resolved.endpoint] = None  # A server that is down is reported once.
+                    self._listings[resolved.endpoint] = await self._servers.tools(resolved)
             except ChainstayError as error:
                 if error.code != "template":
                     yield Problem(("connection",), error.message)
                     continue
-                link = None
-            if link is None or (isinstance(step, McpCall) and not _is_literal(step.tool)):
+                resolved = None
+            if resolved is None or (isinstance(step, McpCall) and not _is_literal(step.tool)):
                 say(f"{flow.place(step.id)} is not checked: its server or tool is not known before the run.")
-            elif isinstance(step, McpCall) and (tools := self._listings[link.endpoint]) is not None:
-                for problem in _call_problems(step, link, tools):
+            elif isinstance(step, McpCall) and (tools := self._listings[resolved.endpoint]) is not None:
+                for problem in _call_problems(step, resolved, tools):
                     yield problem
 
 
-def _call_problems(step: McpCall, link: ResolvedConnection, tools: dict[str, policy.Tool]) -> Iterator[Problem]:
+def _call_problems(step: McpCall, resolved: ResolvedConnection, tools: dict[str, policy.Tool]) -> Iterator[Problem]:
     if step.tool not in tools:
         known = suggest(step.tool, tools, "tools")
-        yield Problem(("tool",), f"the connection {link.name!r} has no tool {step.tool!r}. {known}")
+        yield Problem(("tool",), f"the connection {resolved.name!r} has no tool {step.tool!r}. {known}")
         return
     try:
-        policy.check_allowed(link, step.tool)
+        policy.check_allowed(resolved, step.tool)
         policy.check_governed(tools[step.tool])
     except ChainstayError as error:
         yield Problem(("tool",), error.message)

@@ -14,7 +14,8 @@ import click
 from chainstay.errors import ChainstayError
 
 if TYPE_CHECKING:
-    from chainstay.engine.runtime import NodeType, Runtime
+    from chainstay.engine.call import NodeType
+    from chainstay.engine.runtime import Runtime
     from chainstay.runs.control import Runs
     from chainstay.settings import Settings
 
@@ -144,9 +145,9 @@ async def connected_quietly(
     """As `connected`, for a command that a person reads and that keeps no log."""
 
     def prepare(runtime: "Runtime") -> None:
-        from chainstay.cli.host_run import quieten
+        from chainstay.cli.quiet_logs import quieten
 
-        quieten()
+        quieten(say)
         if meanwhile:
             meanwhile(runtime)
 

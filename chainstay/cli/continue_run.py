@@ -1,13 +1,15 @@
 """Carries on a run that exists: with a worker here if `chainstay run` began it, and else on the deployed ones."""
 
 import asyncio
+from itertools import combinations
 from typing import Any
 
 from chainstay.cli.common import counted, say
 from chainstay.cli.follow_run import Follower, approvals, leave_to_workers
 from chainstay.cli.host_run import find_host, is_hosted
 from chainstay.cli.options import OutputOptions, approver, user
-from chainstay.cli.output.wording import DUPLICATES, command
+from chainstay.cli.output.results import print_json
+from chainstay.cli.output.wording import DUPLICATES, command, describe_retry
 from chainstay.errors import ChainstayError
 from chainstay.protocol import decisions
 from chainstay.protocol.decisions import ACTIONS, Decision
@@ -46,13 +48,38 @@ async def settle(runs: Runs, view: View, decision: Decision, wanted: OutputOptio
     if not record.waiting and is_hosted(view):
         message = f"{record.id} waits for nothing, so nothing changed. If it was interrupted: "
         raise ChainstayError("invalid_input", message + command("resume", record.id))
-    chosen = [decisions.match(decision, record.waiting)[1]]
-    if every and decision.id is None:
-        fitting = [each for each in record.waiting if decision.action in ACTIONS[each.kind]]
-        chosen = [decisions.match(decision, [each])[1] for each in fitting]
+    chosen = [decisions.match(decision, [wait])[1] for wait in _chosen_waits(decision, record.waiting, every=every)]
+    for each in chosen:
+        decisions.with_checked_answer(*decisions.match(each, record.waiting))
     if decision.action == "retry":
         say(f"Sending again {DUPLICATES}.")
     return await _carry_on(runs, view, chosen, wanted, wait=wait)
+
+
+def _chosen_waits(decision: Decision, waits: list[Wait], *, every: bool) -> list[Wait]:
+    oldest = decisions.match(decision.model_copy(update={"only": None}), waits)[0]
+    fitting = [each for each in waits if decision.action in ACTIONS[each.kind] and decision.id in (None, each.id)]
+    if decision.only is None:
+        return fitting if every else [oldest]
+    # Past a thousand stretches a wait does not list its rows, and so cannot be checked here.
+    unlisted = [each for each in fitting if not each.rows and each.count > 1]
+    named = [each for each in fitting if decisions.overlap(decision.only, each.rows)] + unlisted
+    listed = sorted(stretch for each in fitting for stretch in each.rows)
+    if not named and not listed:
+        raise ChainstayError("invalid_input", "What the run waits for is not about a table's rows, so nothing changed.")
+    if not named or (not unlisted and any(not decisions.overlap([stretch], listed) for stretch in decision.only)):
+        message = (
+            f"--only names rows that do not wait, so nothing changed. These do: {decisions.describe_rows(listed)}."
+        )
+        raise ChainstayError("invalid_input", message)
+    if any(
+        decisions.overlap(first.rows, second.rows)
+        for first, second in combinations(named, 2)
+        if first.step != second.step
+    ):
+        ids = ", ".join(each.id for each in named)
+        raise ChainstayError("invalid_input", f"Several steps wait on those rows, so name one with --request: {ids}.")
+    return named
 
 
 async def cancel(runs: Runs, view: View, wanted: OutputOptions, *, wait: bool) -> int:
@@ -63,11 +90,24 @@ async def cancel(runs: Runs, view: View, wanted: OutputOptions, *, wait: bool) -
     return await _carry_on(runs, view, [], wanted, wait=wait)
 
 
-async def retry(runs: Runs, view: View, unknown: str, wanted: OutputOptions, *, wait: bool) -> int:
-    record = view.record
-    changes: dict[str, Any] = {"unknown": unknown, "approved_by": approver(wanted.yes)}
+async def retry(
+    runs: Runs, view: View, how: dict[str, Any], wanted: OutputOptions, *, wait: bool, dry_run: bool
+) -> int:
+    """`how` has the keywords of `Runs.retry`."""
+    record, unknown = view.record, how["unknown"]
     runs, host = await find_host(runs, view) if is_hosted(view) else (runs, None)
-    await runs.retry(record.id, **changes)
+    plan = await runs.plan_retry(record.id, approved_by=approver(wanted.yes), **how)
+    if plan.file_changed:
+        reload = command("retry", record.id, "--reload")
+        say(f"The flow's file has changed. This retry goes by the recorded flow; to take the edit: {reload}")
+    if dry_run or how["reload"] or how["from_step"]:
+        say("\n".join(describe_retry(plan.kept, plan.redone, plan.removed)))
+    if dry_run:
+        if wanted.as_json:
+            print_json({"kept": plan.kept, "redone": plan.redone, "removed": plan.removed})
+        say("That was a dry run, so nothing changed.")
+        return 0
+    await runs.retry(record.id, plan)
     say(f"Retrying {record.id}.")
     doubts = sum(
         step.rows.errors.get("outcome_unknown", 0)
@@ -111,4 +151,6 @@ async def _carry_on(runs: Runs, view: View, chosen: list[Decision], wanted: Outp
 
 def _confirm(decision: Decision, wait: Wait) -> None:
     calls = f", {counted(wait.count, 'call')}" if wait.count > 1 else ""
+    if decision.only:
+        calls = f", rows {decisions.describe_rows(decisions.overlap(decision.only, wait.rows) or decision.only)}"
     say(f"{_DONE[decision.action]}: {wait.step}{calls}.")

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, chdir, suppress
@@ -11,7 +12,7 @@ from chainstay.cli import prompts
 from chainstay.cli.common import at_terminal, exit_status, say
 from chainstay.cli.host_run import Host, is_hosted
 from chainstay.cli.options import OutputOptions, approver
-from chainstay.cli.output.display import open_display
+from chainstay.cli.output.display import Display
 from chainstay.cli.output.results import print_json, print_record, write_out
 from chainstay.cli.output.wording import command, describe_end, describe_preview, describe_waits
 from chainstay.errors import ChainstayError
@@ -24,7 +25,7 @@ from chainstay.worker import build_worker
 WAITING = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FIXED_BY_AN_EDIT = {"invalid_flow", "invalid_input", "template", "invalid_arguments", "script_error", "failed"}
-"""A retry has the same flow and input, so it is not suggested for these."""
+"""A plain retry has the same flow, so for these it takes a reload."""
 _LOGIN_TRY_SECONDS = 2.0
 """A wait for a login is out of sight while the run tries the call again."""
 
@@ -35,7 +36,7 @@ class Follower:
         self._handle = runs.get(run_id)
         self._wanted = wanted
         self._again = [*(["--out", str(wanted.out)] if wanted.out else []), *["--json"] * wanted.as_json]
-        self._display = open_display()
+        self._display = _open_display()
         self._decided: set[str] = set()
         self._signal = 0
 
@@ -105,6 +106,8 @@ class Follower:
         codes = {code for rows in counts for code in rows.errors} | ({record.error.code} if record.error else set())
         if codes - _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run:
             lines.append(f"  {command('retry', record.id, *self._again)}  # redoes only what failed")
+        if codes & _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run and record.flow != "call":
+            lines.append(f"  {command('retry', record.id, '--reload', *self._again)}  # goes on once the file is fixed")
         return lines
 
     async def _watch(self, *, ask: bool) -> View:
@@ -204,3 +207,11 @@ async def leave_to_workers(runs: Runs, run_id: str, wanted: OutputOptions, *, wa
     if wanted.as_json:
         print_record(view.record, await runs.get(run_id).output(view))
     return 0
+
+
+def _open_display() -> Display:
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        return Display()
+    from chainstay.cli.output.live import LiveDisplay  # Its library is slow to import.
+
+    return LiveDisplay()

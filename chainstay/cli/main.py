@@ -36,6 +36,7 @@ COMMANDS = {
     "resolve": "decide",
     "pause": "pause",
     "unpause": "pause",
+    "once": "once",
     "schedule": "schedule",
     "serve": "serve",
     "prune": "prune",

@@ -19,6 +19,23 @@ class OutputOptions:
     yes: bool = False
 
 
+@dataclass(frozen=True)
+class StartOptions:
+    """What a run is to be started with."""
+
+    input_json: str | None = None
+    pairs: tuple[str, ...] = ()
+    rows: Path | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    dates: str | None = None
+    totals: str | None = None
+    limit: int | None = None
+    dry_run: bool = False
+    run_id: str | None = None
+
+
 def _checked_out(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
     if path is None:
         return None

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from chainstay.clients.mcp.pool import Pool
 from chainstay.connections import policy, resolve
-from chainstay.engine.call import ResolvedConnection
+from chainstay.connections.resolve import ResolvedConnection
 from chainstay.engine.catalog import Catalog
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.connection import Connection
@@ -47,7 +47,7 @@ class Servers:
             connection = self._typed({"url": literal(written), "transport": transport})
             # Named by its URL, so that the `login` command in a message works, unless that could show a key.
             plain = not set(written) & {"?", "@"} and self.secrets.redact(written) == written
-            return written if plain else resolve.inline_name(connection), connection
+            return written if plain else connection.inline_name, connection
         known = list(shared)
         here = Catalog(self.settings.model_copy(update={"flows": Path()}), NODES, self.secrets)
         for catalog in (self.catalog, here):
@@ -67,11 +67,11 @@ class Servers:
             )
         return Path(program).name, self._typed({"command": literal(program), "args": list(map(literal, arguments))})
 
-    def link(self, name: str, connection: Connection, given: Any = None) -> ResolvedConnection:
+    def resolved(self, name: str, connection: Connection, given: Any = None) -> ResolvedConnection:
         return resolve.resolve(name, connection, {ENVIRONMENT: self.secrets.variable, "input": given or {}})
 
-    async def tools(self, link: ResolvedConnection) -> dict[str, policy.Tool]:
-        return await (await self._pool.session(link.endpoint)).tools()
+    async def tools(self, resolved: ResolvedConnection) -> dict[str, policy.Tool]:
+        return await (await self._pool.session(resolved.endpoint)).tools()
 
     def _typed(self, fields: dict[str, Any]) -> Connection:
         self.secrets.learn({"connections": {"typed": fields}})

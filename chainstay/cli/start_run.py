@@ -9,18 +9,16 @@ from typing import Any
 
 from chainstay.cli import continue_run
 from chainstay.cli.check_flow import find_problems, scripts_of
-from chainstay.cli.commands.run import StartOptions
 from chainstay.cli.common import say
 from chainstay.cli.follow_run import Follower, leave_to_workers
 from chainstay.cli.host_run import Host, describe_host
 from chainstay.cli.inputs import read_input
-from chainstay.cli.options import OutputOptions, approver
+from chainstay.cli.options import OutputOptions, StartOptions, approver
 from chainstay.cli.output.wording import command
 from chainstay.cli.servers import Servers
 from chainstay.clients.tables import read_rows
 from chainstay.engine.launches import checked_input, split_rows
 from chainstay.errors import ChainstayError
-from chainstay.flow.checks import needs_rows
 from chainstay.flow.model import Flow
 from chainstay.formats.native import restore_flow
 from chainstay.protocol.messages import Options
@@ -42,9 +40,9 @@ async def run_here(runs: Runs, file: Path, asked: StartOptions, wanted: OutputOp
     catalog = runs.runtime.catalog
     flow = catalog.at(file)
     given = read_input(asked.input_json, asked.pairs, flow)
-    if view := await _existing(runs, flow.name, asked):
+    if view := await _existing(runs, flow, given, asked):
         return await continue_run.resume(runs, view, wanted, wait=True)
-    _check_rows_given(flow, given, asked)
+    checked_input(flow, split_rows(flow, given)[0], has_rows=bool(asked.rows) or split_rows(flow, given)[1] is not None)
     # Or a slip in a late script would be found after the writes before it.
     has_scripts = any(script for each in catalog.with_sub_flows(flow).values() for script in scripts_of(each))
     if has_scripts and (problems := await find_problems(Servers(runs.runtime.settings), file)):
@@ -83,12 +81,11 @@ async def _host(runs: Runs, flow: Flow, given: Any, asked: StartOptions, run_id:
 async def start_deployed(runs: Runs, name: str, asked: StartOptions, wanted: OutputOptions, *, wait: bool) -> int:
     flow = runs.runtime.catalog.flows().get(name)
     given = read_input(asked.input_json, asked.pairs, flow)
-    if view := await _existing(runs, name, asked):
+    if view := await _existing(runs, name, given, asked):
         if wait or wanted.out:
             return await continue_run.resume(runs, view, wanted, wait=True)
         return await leave_to_workers(runs, view.record.id, wanted, wait=False)
     if flow and not (isinstance(given, dict) and "rows" in given):
-        _check_rows_given(flow, given, asked)
         checked_input(flow, given, has_rows=bool(asked.rows))
     options = Options(approved_by=approver(wanted.yes), dry_run=asked.dry_run) if wanted.yes or asked.dry_run else None
     handle = await _start(runs, name, given, asked, id=asked.run_id, options=options)
@@ -108,22 +105,17 @@ async def _start(runs: Runs, flow: str | Flow, given: Any, asked: StartOptions, 
     return await runs.start(flow, given, rows=rows, limit=asked.limit, **how)
 
 
-def _check_rows_given(flow: Flow, given: Any, asked: StartOptions) -> None:
-    if not asked.rows and split_rows(flow, given)[1] is None and (place := needs_rows(flow)):
-        message = f"{place} reads `rows`. Give a table with --rows, or a list as the input `rows`."
-        raise ChainstayError("invalid_input", message)
-
-
-async def _existing(runs: Runs, flow: str, asked: StartOptions) -> View | None:
+async def _existing(runs: Runs, flow: str | Flow, given: Any, asked: StartOptions) -> View | None:
     if not (asked.run_id and await runs.get(asked.run_id).exists()):
         return None
     view = await runs.get(asked.run_id).view()
     dry = bool(view.run and view.run.options.dry_run)
     # Its result would pass for that of what was asked, and a dry run must not set real writes going.
-    if view.record.flow != flow or dry != asked.dry_run:
+    if view.record.flow != (flow if isinstance(flow, str) else flow.name) or dry != asked.dry_run:
         kind = f"{'dry ' * dry}run of {view.record.flow}"
         raise ChainstayError("invalid_input", f"The id {asked.run_id} belongs to a {kind}. Choose another.")
-    say(f"Run {asked.run_id} exists already, with the flow and input that it began with. No other was started.")
+    await _start(runs, flow, given, asked, id=asked.run_id)  # It starts nothing, and refuses other rows or input.
+    say(f"Run {asked.run_id} exists already, with the flow that it began with. No other was started.")
     return view
 
 

@@ -1,9 +1,10 @@
-"""Which MCP tools may be called, and which need a person. The call path adds the pause and the rate limit."""
+"""Which MCP tools may be called, and which need a person. The call pipeline adds the pause and the rate limit."""
 
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from chainstay.engine.call import Ask, ResolvedConnection
+from chainstay.connections.resolve import ResolvedConnection
 from chainstay.errors import ChainstayError
 from chainstay.flow.connection import Connection, Guardrail
 from chainstay.templates.render import Scope, condition
@@ -12,12 +13,22 @@ from chainstay.templates.sandbox import ENVIRONMENT
 Tool = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Ask:
+    """Why a call needs a person's approval."""
+
+    message: str
+    deadline: float | None = None
+    notify: str | None = None
+    strict: bool = False
+
+
 def matches(name: str, patterns: list[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def is_allowed(connection: Connection, name: str) -> bool:
-    return not connection.tools or matches(name, connection.tools)
+def is_allowed(spec: Connection, name: str) -> bool:
+    return not spec.tools or matches(name, spec.tools)
 
 
 def annotations(tool: Tool) -> dict[str, Any]:
@@ -32,18 +43,24 @@ def is_governed(tool: Tool) -> bool:
     return (mark.get("kind") if isinstance(mark, dict) else found.get("cesteral.kind")) == "write"
 
 
-def is_read_only(connection: Connection, tool: Tool) -> bool:
-    vouched = annotations(tool).get("readOnlyHint") is True or matches(tool["name"], connection.read_only)
+def is_read_only(spec: Connection, tool: Tool) -> bool:
+    vouched = _hints(spec, tool, "readOnlyHint") or matches(tool["name"], spec.read_only)
     return vouched and not is_governed(tool)
 
 
-def is_idempotent(connection: Connection, tool: Tool) -> bool:
-    return annotations(tool).get("idempotentHint") is True or matches(tool["name"], connection.idempotent)
+def is_idempotent(spec: Connection, tool: Tool) -> bool:
+    return _hints(spec, tool, "idempotentHint") or matches(tool["name"], spec.idempotent)
 
 
-def check_allowed(link: ResolvedConnection, name: str) -> None:
-    if not is_allowed(link.spec, name):
-        raise ChainstayError("blocked", f"The tool {name!r} is not in the `tools` of the connection {link.name!r}.")
+def _hints(spec: Connection, tool: Tool, hint: str) -> bool:
+    return spec.trust_hints and annotations(tool).get(hint) is True
+
+
+def check_allowed(connection: ResolvedConnection, name: str) -> None:
+    if not is_allowed(connection.spec, name):
+        raise ChainstayError(
+            "blocked", f"The tool {name!r} is not in the `tools` of the connection {connection.name!r}."
+        )
 
 
 def check_governed(tool: Tool) -> None:
@@ -55,25 +72,31 @@ def check_governed(tool: Tool) -> None:
         )
 
 
-def review(link: ResolvedConnection, tool: Tool, arguments: dict[str, Any], scope: Scope, *, write: bool) -> Ask | None:
+def review(
+    connection: ResolvedConnection, tool: Tool, arguments: dict[str, Any], scope: Scope, *, write: bool
+) -> Ask | None:
     """Guardrails, then the connection's `writes`. A denial anywhere outweighs a request anywhere."""
-    spec, name = link.spec, tool["name"]
+    spec, name = connection.spec, tool["name"]
     rules = [rule for rule in spec.guardrails if matches(name, [rule.tool]) and _applies(rule, tool, arguments, scope)]
     for rule in rules:
         if rule.action == "deny":
             raise ChainstayError(
-                "denied", f"A guardrail of {link.name!r} denies {name}: {rule.reason or 'no reason given'}"
+                "denied", f"A guardrail of {connection.name!r} denies {name}: {rule.reason or 'no reason given'}"
             )
     if write and spec.writes == "deny":
-        raise ChainstayError("denied", f"{name} is not read-only, and the connection {link.name!r} has `writes: deny`.")
+        raise ChainstayError(
+            "denied", f"{name} is not read-only, and the connection {connection.name!r} has `writes: deny`."
+        )
     if is_governed(tool):
-        message = f"{name} on {link.name} is a governed write: {tool.get('description') or 'it has no description'}"
+        message = (
+            f"{name} on {connection.name} is a governed write: {tool.get('description') or 'it has no description'}"
+        )
     elif rules:
-        message = f"A guardrail of {link.name} asks about {name}: {rules[0].reason or 'no reason given'}"
+        message = f"A guardrail of {connection.name} asks about {name}: {rules[0].reason or 'no reason given'}"
     elif write and spec.writes == "ask":
         message = (
-            f"{name} on {link.name} may change something. To stop asking, list it under the connection's `read_only` "
-            "if it does not, or set `writes: allow`."
+            f"{name} on {connection.name} may change something. To stop asking, list it under the connection's "
+            "`read_only` if it does not, or set `writes: allow`."
         )
     else:
         return None

@@ -1,4 +1,4 @@
-"""This worker's share of one connection's rate limit: the slots that the limiter has granted it."""
+"""Rate limits on one worker. A limiter workflow grants it slots, each of which is the right to send one call."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from temporalio.client import Client, WithStartWorkflowOperation, WorkflowHistor
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import TemporalError
 
+from chainstay.connections.resolve import ResolvedConnection
 from chainstay.flow.connection import RateLimit
 from chainstay.protocol.limiter import LIMITER, RUN_SECONDS, Grant, Request, Schedule
 
@@ -24,6 +26,7 @@ _PACE = 0.97
 """A little under the limit, so that the network's jitter does not carry a call over it."""
 _SLACK = 0.025
 """How late a timer may be without losing its slot."""
+_AT_ONCE = 0.001
 _BLOCK_SECONDS = 0.25
 _DEMAND_SECONDS = 0.5
 _PATIENCE = 0.5
@@ -33,8 +36,51 @@ _TASK_TIMEOUT = timedelta(seconds=2)
 """How long the limiter waits for a worker that died while running it."""
 
 
+class RateLimits:
+    """When this worker may call each connection, by its `rate_limit` and by the 429s that it has answered."""
+
+    def __init__(self) -> None:
+        self.join_limiters: Callable[[], Awaitable[Client]] | None = None
+        """Has this worker help to run the limiters, and gives the client that reaches them."""
+        self._held_until: dict[str, float] = {}
+        self._shares: dict[tuple[str, float, int], RateLimitShare] = {}
+
+    async def delay(self, connection: ResolvedConnection) -> float:
+        """0 if a call may be entered in the journal now; otherwise how long to wait before asking again."""
+        if held := self._held(connection):
+            return held
+        return 0 if not connection.spec.rate_limit or await (await self._share(connection)).reserve() else _AT_ONCE
+
+    async def depart(self, connection: ResolvedConnection) -> bool:
+        """The last wait before sending, which spreads out calls that were entered in the journal together."""
+        on_time = not connection.spec.rate_limit or await (await self._share(connection)).depart()
+        return on_time and not self._held(connection)
+
+    async def slow_down(self, connection: ResolvedConnection, seconds: float) -> None:
+        """The server answered 429."""
+        self._held_until[connection.key] = time.monotonic() + max(self._held(connection), seconds)
+        if connection.spec.rate_limit:
+            await (await self._share(connection)).hold(seconds)
+
+    async def close(self) -> None:
+        shares, self._shares = self._shares, {}
+        for share in shares.values():
+            await share.close()
+
+    def _held(self, connection: ResolvedConnection) -> float:
+        return max(0.0, self._held_until.get(connection.key, 0) - time.monotonic())
+
+    async def _share(self, connection: ResolvedConnection) -> "RateLimitShare":
+        limit = connection.spec.rate_limit
+        assert limit and self.join_limiters
+        name = (connection.key, limit.per_second, limit.burst)
+        if name not in self._shares:
+            self._shares.setdefault(name, RateLimitShare(await self.join_limiters(), connection.key, limit))
+        return self._shares[name]
+
+
 class RateLimitShare:
-    """A call reserves a slot just ahead, is fenced, and then departs in the slot."""
+    """This worker's slots on one connection. A call reserves one, is entered in the journal, and departs in it."""
 
     def __init__(self, client: Client, key: str, limit: RateLimit) -> None:
         self._client = client
@@ -48,7 +94,7 @@ class RateLimitShare:
         self._reserved: WeakKeyDictionary[Any, tuple[float, float]] = WeakKeyDictionary()
         self._recent: deque[float] = deque()
         self._line = asyncio.Lock()
-        self._fence_time = 0.0
+        self._entering_time = 0.0
         self._round_trip = 0.0
         self._clock_offset = -math.inf
         self._ask_at = 0.0
@@ -59,7 +105,7 @@ class RateLimitShare:
         self._watching: asyncio.Task[None] | None = None
 
     async def reserve(self) -> bool:
-        slot = await self._next_slot(self._fence_time + _SLACK)
+        slot = await self._next_slot(self._entering_time + _SLACK)
         if slot is not None:
             self._reserved[asyncio.current_task()] = (slot, time.monotonic())
         return slot is not None
@@ -69,7 +115,7 @@ class RateLimitShare:
         task = asyncio.current_task()
         if task in self._reserved:
             slot, since = self._reserved[task]
-            self._fence_time = _allowance(self._fence_time, time.monotonic() - since)
+            self._entering_time = _allowance(self._entering_time, time.monotonic() - since)
             if (early := slot - time.monotonic()) > 0:
                 await asyncio.sleep(early)
             if self._reserved.pop(task, None) and time.monotonic() <= slot + self._open_for:
@@ -103,7 +149,7 @@ class RateLimitShare:
                     if self._slots or now < self._ask_at:
                         await asyncio.sleep((self._slots[0] - ahead if self._slots else self._ask_at) - now)
                     else:
-                        await asyncio.shield(self._refill(self._round_trip + self._fence_time))
+                        await asyncio.shield(self._refill(self._round_trip + self._entering_time))
         return None
 
     def _take(self, now: float) -> float:

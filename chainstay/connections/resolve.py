@@ -1,20 +1,31 @@
 """Turns a connection as written into one that can be dialled, on the worker that makes the call."""
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from chainstay.clients.headers import checked_header
 from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
-from chainstay.engine.call import ResolvedConnection
 from chainstay.errors import ChainstayError
 from chainstay.flow.connection import Connection
 from chainstay.json_values import as_text, digest, dumps
-from chainstay.secrets.finding import carries_credentials, find_credentials, server_of
+from chainstay.secrets.finding import carries_credentials, find_credentials
 from chainstay.templates.render import Scope, render, render_text, render_url, uses_data
 
 
-def control_key(name: str, connection: Connection) -> str:
+@dataclass(frozen=True)
+class ResolvedConnection:
+    """A connection with its templates and credentials filled in."""
+
+    name: str
+    spec: Connection
+    endpoint: Endpoint
+    key: str
+    """What its rate limit is kept under."""
+
+
+def rate_limit_key(name: str, connection: Connection) -> str:
     """The name and the address as written, less its credentials, so that every worker and command agrees on it."""
     return f"{name}@{_address_key(connection.url, connection.command, tuple(connection.args))}"
 
@@ -26,10 +37,6 @@ def _address_key(url: str | None, command: str | None, args: tuple[str, ...]) ->
     for _, secret in find_credentials({"connection": address}):
         text = text.replace(secret, "")
     return digest(re.sub(r"\$\{secret:[0-9a-f]+\}", "", text).encode())[:12]
-
-
-def inline_name(connection: Connection) -> str:
-    return server_of(connection.address(), ("url",)).rpartition("/")[2]
 
 
 def resolve(name: str, connection: Connection, scope: Scope) -> ResolvedConnection:
@@ -60,7 +67,7 @@ def resolve(name: str, connection: Connection, scope: Scope) -> ResolvedConnecti
         timeout=connection.timeout,
         max_sessions=connection.max_sessions,
     )
-    return ResolvedConnection(name, connection, endpoint, control_key(name, connection))
+    return ResolvedConnection(name, connection, endpoint, rate_limit_key(name, connection))
 
 
 def render_address(request: dict[str, Any], scope: Scope) -> str:

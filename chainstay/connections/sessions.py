@@ -15,8 +15,10 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
-from chainstay.engine.call import HandBackError, ResolvedConnection
-from chainstay.protocol.messages import Batch, Report, Run
+from chainstay.connections.resolve import ResolvedConnection
+from chainstay.protocol.batch import Batch
+from chainstay.protocol.interrupts import SessionElsewhereError
+from chainstay.protocol.messages import Run
 from chainstay.secrets.vault import Secrets
 from chainstay.settings import Settings
 from chainstay.storage.blobs import Blobs
@@ -27,40 +29,44 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Owner:
+    """A run that has sessions of its own here."""
+
     watcher: asyncio.Task[None]
     endpoints: set[Endpoint] = field(default_factory=set)
 
 
 class Sessions:
+    """One worker's MCP sessions, and the runs that they belong to."""
+
     def __init__(self, settings: Settings, secrets: Secrets, blobs: Blobs) -> None:
         self._settings = settings
         self._secrets = secrets
         self._blobs = blobs
         self.pool: Pool | None = None
-        self.home = ""
+        self.address = ""
         """This worker's address for runs that hold sessions here."""
         self.listen: Callable[[], Awaitable[None]] | None = None
         """Starts polling at that address, if it is not the worker's ordinary task queue."""
         self._owners: dict[str, _Owner] = {}
 
-    async def shared(self, link: ResolvedConnection) -> "Session":
-        return await (self.pool or await self._open()).session(link.endpoint)
+    async def shared(self, connection: ResolvedConnection) -> "Session":
+        return await (self.pool or await self._open()).session(connection.endpoint)
 
-    async def current(self, link: ResolvedConnection, batch: Batch) -> "Session":
+    async def current(self, connection: ResolvedConnection, batch: Batch) -> "Session":
         """The session that the run uses now, for looking at the server."""
         owner = self._owners.get(batch.run.root)
-        own = link.spec.session == "run" or (owner and link.endpoint in owner.endpoints)
-        return await (self._own(link, batch) if own else self.shared(link))
+        own = connection.spec.session == "run" or (owner and connection.endpoint in owner.endpoints)
+        return await (self._own(connection, batch) if own else self.shared(connection))
 
-    async def for_call(self, link: ResolvedConnection, batch: Batch, *, write: bool) -> "Session":
-        session = await self.current(link, batch)
-        own = write and link.spec.session == "auto" and not session.stateless
-        return await self._own(link, batch) if own else session
+    async def for_call(self, connection: ResolvedConnection, batch: Batch, *, write: bool) -> "Session":
+        session = await self.current(connection, batch)
+        own = write and connection.spec.session == "auto" and not session.stateless
+        return await self._own(connection, batch) if own else session
 
     async def offer(self) -> str:
         if self.listen:
             await self.listen()
-        return self.home
+        return self.address
 
     def losses(self, root: str) -> list[str]:
         return self.pool.take_losses(root) if self.pool and root in self._owners else []
@@ -79,26 +85,28 @@ class Sessions:
         if pool:
             await pool.close()
 
-    async def _own(self, link: ResolvedConnection, batch: Batch) -> "Session":
-        # The workflow settles on a worker first, or parallel branches would each open a session somewhere else.
-        if batch.home != self.home:
-            raise HandBackError(Report(home=await self._elect(batch)))
+    async def _own(self, connection: ResolvedConnection, batch: Batch) -> "Session":
+        # One worker is elected first, or parallel branches would each open a session somewhere else.
+        if batch.session_worker != self.address:
+            if (elected := await self._elect(batch)) != self.address:
+                raise SessionElsewhereError(elected)
+            batch.session_worker = elected
         pool, root = self.pool or await self._open(), batch.run.root
         if root not in self._owners:
             watching = self._release_at_end(activity.client(), batch.run)
             self._owners[root] = _Owner(asyncio.create_task(watching, context=contextvars.Context()))
-        self._owners[root].endpoints.add(link.endpoint)
-        return await pool.session(link.endpoint, root)
+        self._owners[root].endpoints.add(connection.endpoint)
+        return await pool.session(connection.endpoint, root)
 
     async def _elect(self, batch: Batch) -> str:
         """The first worker to offer that is not known to be gone. Sub-flows share no state but the blob store."""
         offered = await self.offer()
         for number in count():
-            key = f"{batch.run.root}/homes/{batch.run.generation}-{number}"
-            if await self._blobs.create(key, offered.encode()):
+            key = f"{batch.run.root}/session-worker-{batch.run.generation}-{number}"
+            if await self._blobs.create(key, offered.encode(), sync=False):
                 break
             elected = (await self._blobs.get(key)).decode()
-            if elected == offered or elected not in batch.lost_homes:
+            if elected == offered or elected not in ("", *batch.lost_workers):
                 return elected
         return offered
 

@@ -1,109 +1,140 @@
-"""The body of every node type's activity: one pass over a unit's calls, kept alive and accounted for."""
+"""The body of every node type's activity: it keeps a batch alive, and tells Temporal how its call went."""
 
 import asyncio
 import time
 from contextlib import suppress
+from datetime import timedelta
 
 from temporalio import activity
 
+from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT, expected_failure
 from chainstay.engine.batch_context import BatchContext
-from chainstay.engine.call import HandBackError
+from chainstay.engine.batch_pass import BatchPass
+from chainstay.engine.call import Prepare
 from chainstay.engine.call_pipeline import CallPipeline
-from chainstay.engine.runtime import Runtime
-from chainstay.engine.single_call import SinglePass
-from chainstay.engine.table import TablePass
+from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
-from chainstay.protocol.messages import Batch, Outcome, Report, Value
+from chainstay.protocol.batch import Batch, BatchResult, Outcome
+from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.record import Failure
+from chainstay.storage.blobs import StoreError, waits_out_outage
 
-_LINE_SECONDS = 2.0
-
-
-async def run_batch(runtime: Runtime, batch: Batch) -> Report:
-    recorded, local = await runtime.recorded(batch.run), activity.info().is_local
-    away = batch.home not in (None, runtime.sessions.home)
-    if away and not local:
-        return Report(leaving=True, declined=True)
-    if local and not recorded.steps[batch.step].instant and (away or batch.step not in recorded.quick):
-        return Report(declined=True)
-    began = time.monotonic()
-    report = await _accounted(BatchContext(runtime, batch, recorded))
-    # Going on here saves each step a trip through the workflow. One that does not simply succeed is left to it.
-    outcome = report.outcome if _went_well(report) else None
-    made: dict[str, Value] = {}
-    for step, scope in batch.then.items():
-        if outcome is None or step not in recorded.quick or time.monotonic() - began > _LINE_SECONDS:
-            break
-        made[f"steps.{batch.step}"] = outcome.value
-        scope = {name: made.get(name, value) for name, value in scope.items()}
-        batch = batch.model_copy(update={"step": step, "unit": step, "scope": scope, "asked": 0, "decisions": {}})
-        following = await _accounted(BatchContext(runtime, batch, recorded))
-        if outcome := following.outcome if _went_well(following) else None:
-            report.then[step] = outcome
-    return report
+_FLUSH_SECONDS = 0.1
+_OUTAGE_PATIENCE = 3.0
+"""How long a batch waits for the store when it has nothing to lose, or must end."""
 
 
-def _went_well(report: Report) -> bool:
-    return report.outcome is not None and not (report.outcome.error or report.outcome.skipped)
+async def run_batch(batch: Batch, prepare: Prepare, *, replaceable: bool = True) -> BatchResult:
+    """A call that failed is raised, with its error code as the type, so that history shows it as a failure.
+
+    If `replaceable`, a `prepare` that the worker's owner has given for the step's type takes this one's place.
+    """
+    runtime, local = current_runtime.get(), activity.info().is_local
+    recorded = await runtime.definitions.of(batch.run)
+    if batch.session_worker not in (None, runtime.sessions.address) and not recorded.steps[batch.step].instant:
+        return BatchResult(quick=False) if local else BatchResult(worker_left=True)
+    shared = BatchContext(runtime, batch, recorded)
+    result = await _Attempt(shared, runtime.prepares.get(type(shared.step), prepare) if replaceable else prepare).run()
+    if failure := result.outcome and result.outcome.error:
+        raise expected_failure(failure.code, failure.message, result)
+    if failure := result.retrying:
+        by_temporal = result.wake_in <= runtime.longest_retry_delay and not result.worker_left
+        delay = timedelta(seconds=result.wake_in)
+        raise expected_failure(
+            failure.code, failure.message, result, non_retryable=not by_temporal, next_retry_delay=delay
+        )
+    if not shared.table and result.waits and result.waits[0].kind == "outcome_unknown":
+        raise expected_failure("outcome_unknown", result.waits[0].message.partition("\n")[0], result)
+    return result
 
 
-async def _accounted(work: BatchContext) -> Report:
-    runtime, batch = work.runtime, work.batch
-    background = [asyncio.create_task(each) for each in (work.pulse.beat(), work.pulse.keep_flushing())]
-    try:
-        # After Temporal restarts, the attempt that it gave up may still be here with answers to come.
-        async with runtime.unit_locks.setdefault(work.journal.folder, asyncio.Lock()):
-            try:
-                report = await _until_cancelled(work)
-            finally:
-                await work.flush()
-    finally:
-        for task in background:
-            task.cancel()
-    if report.outcome:
-        lost = runtime.sessions.losses(batch.run.root)
-        report.outcome.notes += [
-            *work.notes,
-            *(f"The session on {name} was lost; a new one was opened." for name in lost),
-        ]
-    for wait in report.waits:
-        wait.notify = wait.notify or await work.notify_flow()
-    report.leaving = batch.home is not None and activity.is_worker_shutdown() and not work.pulse.local
-    return report
+class _Attempt:
+    """One attempt at a batch's activity."""
 
+    def __init__(self, shared: BatchContext, prepare: Prepare) -> None:
+        self._shared = shared
+        self._pass = BatchPass(shared, CallPipeline(shared, prepare))
+        self._failed_at = 0.0
 
-async def _until_cancelled(work: BatchContext) -> Report:
-    task = asyncio.create_task(_pass(work))
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        why = activity.cancellation_details()
-        if why and not why.cancel_requested and not why.worker_shutdown and not work.pulse.local:
-            # Temporal gave this attempt up. It sends nothing more, but the answers to come will settle their doubt.
-            work.pulse.stale = True
-        else:
-            work.pulse.cancelled = True
-            task.cancel()
-        with suppress(asyncio.CancelledError):
-            report = await task
-            if why and why.cancel_requested:
-                return report
-        raise
+    async def run(self) -> BatchResult:
+        shared, batch = self._shared, self._shared.batch
+        waits_out_outage.set(self._waits_for_store)
+        background = [asyncio.create_task(each) for each in (shared.heartbeat.run(), self._keep_flushing())]
+        try:
+            result = await self._until_cancelled()
+        finally:
+            for task in background:
+                task.cancel()
+        if result.outcome:
+            lost = shared.runtime.sessions.losses(batch.run.root)
+            result.outcome.notes += [
+                *shared.notes,
+                *(f"The session on {name} was lost; a new one was opened." for name in lost),
+            ]
+            if (failure := result.outcome.error) and not (batch.part or batch.in_round):
+                failure.step, failure.message = (
+                    batch.step,
+                    f"{shared.recorded.flow.place(batch.step)}: {failure.message}",
+                )
+        for wait in result.waits:
+            wait.notify = wait.notify or await shared.notify_flow()
+        result.mark, result.took_jobs = shared.journal.mark, self._pass.took_jobs
+        result.session_worker = result.session_worker or batch.session_worker
+        if activity.is_worker_shutdown():
+            result.worker_left = batch.session_worker == shared.runtime.sessions.address
+            result.quick = False  # Or the workflow would go on trying local activities here.
+        return result
 
+    async def _until_cancelled(self) -> BatchResult:
+        heartbeat, task = self._shared.heartbeat, asyncio.create_task(self._in_turn())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            why = activity.cancellation_details()
+            if why and not why.cancel_requested and not why.worker_shutdown:
+                heartbeat.given_up = True  # The answers that are still to come will settle their doubt.
+            else:
+                heartbeat.cancelled = True
+                task.cancel()
+            with suppress(asyncio.CancelledError, *NOT_THE_CALLS_FAULT):
+                result = await task
+                if why and why.cancel_requested:
+                    return result
+            raise
 
-async def _pass(work: BatchContext) -> Report:
-    try:
-        work.scope = await work.runtime.scope(work.batch.run, work.batch.scope)
-        caller = CallPipeline(work, await work.runtime.preparer(work.step))
-        report = await (TablePass if work.table else SinglePass)(work, caller).run()
-    except HandBackError as back:
-        return back.report
-    except ChainstayError as error:
-        message = work.runtime.secrets.redact(error.message)
-        report = Report(outcome=Outcome(error=Failure(code=error.code, message=message)))
-    else:
-        report.home = report.home or caller.home
-    if report.outcome and (failure := report.outcome.error) and not (work.batch.part or work.batch.in_round):
-        failure.step = work.batch.step
-        failure.message = f"{work.flow.place(work.batch.step)}: {failure.message}"
-    return report
+    async def _in_turn(self) -> BatchResult:
+        shared = self._shared
+        lock = shared.runtime.unit_locks.setdefault(shared.journal.folder, asyncio.Lock())
+        try:
+            while lock.locked():  # An attempt that Temporal gave up is still here, with answers to come.
+                await shared.idle(0.05)
+            async with lock:
+                try:
+                    shared.scope = await shared.runtime.scope(shared.batch.run, shared.batch.scope)
+                    result = await self._pass.run()
+                finally:
+                    await shared.flush()
+            await shared.journal.commit()
+            return result
+        except BatchInterruptError as interrupt:
+            return interrupt.result
+        except ChainstayError as error:
+            failure = Failure(code=error.code, message=shared.runtime.secrets.redact(error.message))
+            return BatchResult(outcome=Outcome(error=failure))
+
+    async def _keep_flushing(self) -> None:
+        """A failure here is met again, and raised, by the batch's own next flush."""
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            with suppress(*NOT_THE_CALLS_FAULT):
+                await self._shared.flush()
+            if time.monotonic() > self._failed_at + _OUTAGE_PATIENCE and self._failed_at:
+                self._shared.progress.pop("held", None)
+                self._failed_at = 0
+
+    def _waits_for_store(self, error: StoreError, waited: float) -> bool:
+        """Outcomes that only this process knows are worth any wait: without them, their writes would be in doubt."""
+        shared = self._shared
+        self._failed_at, shared.progress["held"] = time.monotonic(), str(error)
+        must_end = shared.heartbeat.cancelled or activity.is_worker_shutdown()
+        return waited < _OUTAGE_PATIENCE or (shared.journal.has_added and not must_end)

@@ -1,61 +1,50 @@
-"""What a node type gives the call path, and what it is given.
+"""What a node type gives the call pipeline, and what it is given.
 
-A node's activity is one function, `prepare(step, context) -> Call`. It renders and checks, and has no effect: it
-also runs in the check before a table's first call. Only the call's `send` acts.
+A node type is one function, `prepare(step, context) -> Call`. It renders and checks, and has no effect: it also runs in
+the check before a table's first call. Only the call's `send` acts.
 """
 
+import math
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.flow.connection import Connection
-from chainstay.protocol.messages import Report
+from chainstay.connections.policy import Ask
+from chainstay.connections.resolve import ResolvedConnection
+from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.runtime import C
+from chainstay.flow.connection import Connection, Connections
+from chainstay.flow.model import Flow
+from chainstay.flow.step import Step
+from chainstay.json_values import Row
+from chainstay.protocol.batch import Batch
+from chainstay.protocol.messages import Run, Value
+from chainstay.protocol.record import Usage, add_counts, total_tokens
+from chainstay.secrets.vault import Secrets
+from chainstay.storage.entries import Entry
+from chainstay.storage.live_output import LiveOutput
+from chainstay.storage.values import Values
 from chainstay.templates.render import render, render_text
 
 if TYPE_CHECKING:
-    from chainstay.engine.batch_context import BatchContext
-    from chainstay.storage.journal import Entry
+    from chainstay.clients.mcp.session import Session
 
 T = TypeVar("T")
-
-
-class HandBackError(Exception):
-    """This batch ends here, with its call unsent, and the workflow starts another."""
-
-    def __init__(self, report: Report | None = None) -> None:
-        self.report = report or Report()
-
-
-@dataclass(frozen=True)
-class ResolvedConnection:
-    """A connection, resolved."""
-
-    name: str
-    spec: Connection
-    endpoint: Endpoint
-    key: str
-    """What its pause and rate limit are kept under."""
-
-
-@dataclass(frozen=True)
-class Ask:
-    """Why a call needs a person's approval."""
-
-    message: str
-    deadline: float | None = None
-    notify: str | None = None
-    strict: bool = False
+_RELIST_SECONDS = 5.0
 
 
 @dataclass(slots=True)
 class Call:
+    """A call that is ready to be sent."""
+
     send: Callable[[], Awaitable[Any]]
     """Makes one attempt, and gives the step's output. It raises the errors of `chainstay.errors`."""
     request: dict[str, Any]
     """Exactly what will be sent. An approval covers this, and a retry compares it."""
     write: bool = True
-    """It may change something outside: it is fenced, and never sent again once it has succeeded."""
+    """It may change something outside: it is entered in the journal first, and never sent again once it succeeded."""
     repeatable: bool = False
     """A write that is safe to send again when its outcome is unknown. What is not a write always is."""
     costly: bool = False
@@ -64,52 +53,194 @@ class Call:
     timeout: float | None = None
     """Used when the step sets none."""
     timed: bool = True
-    """False when `send` keeps its own time."""
-    link: ResolvedConnection | None = None
-    """The connection whose pause and rate limit apply."""
+    """False when `send` keeps its own time. `timeout` is then the most that it takes in all."""
+    connection: ResolvedConnection | None = None
+    """The connection whose pause, rate limit and `fail_when` apply."""
     review: Callable[[], Ask | None] | None = None
     """Guardrails and approval policy. It raises to refuse."""
     connect: Callable[[], Awaitable[None]] | None = None
-    """Runs before the call is fenced, so that failing to connect leaves no doubt."""
+    """Runs before a write is entered in the journal, so that failing to connect leaves no doubt."""
+    may_hide_errors: bool = False
+    """It goes to a server, which may answer with an error and not flag it."""
+    confirm: "Call | None" = None
+    """A read that shows whether this write was made, should its answer be lost."""
     delegated: bool = False
-    """`send` gives a `Job` for the workflow, whose own calls are fenced one by one."""
+    """`send` gives a `Job` for the workflow, whose own calls are entered in the journal one by one."""
     resumable: bool = False
     """A job that can be run again with other inputs, because each write inside it is recognised."""
     left_out: list[str] = field(default_factory=list)
+    """The optional arguments that were empty."""
 
 
 class CallContext:
-    """One call's view of its run."""
+    """All that a node type may see and use while it makes one call."""
 
-    __slots__ = ("entry", "scope", "work")
+    __slots__ = ("_entry", "_shared", "scope")
 
-    def __init__(self, work: "BatchContext", entry: "Entry", scope: dict[str, Any]) -> None:
-        self.work = work
-        self.entry = entry
+    def __init__(self, shared: BatchContext, entry: Entry, scope: dict[str, Any]) -> None:
+        self._shared = shared
+        self._entry = entry
         self.scope = scope
+        """What its templates see."""
+
+    def with_scope(self, scope: dict[str, Any]) -> "CallContext":
+        return CallContext(self._shared, self._entry, scope)
+
+    # Templates
 
     async def compute(self, function: Callable[[Any, dict[str, Any]], T], written: Any) -> T:
         """Applies a template function to this call's scope."""
-        return await self.work.compute(function, written, self.scope)
+        return await self._shared.compute(function, written, self.scope)
 
     async def render(self, written: Any) -> Any:
-        return await self.work.compute(render, written, self.scope)
+        return await self._shared.compute(render, written, self.scope)
 
     async def text(self, written: Any) -> str:
-        return await self.work.compute(render_text, written, self.scope)
+        return await self._shared.compute(render_text, written, self.scope)
 
-    async def link(self, written: str | Connection, tool: str | None = None) -> ResolvedConnection:
-        """A declared, active connection that allows the tool, once it is not paused."""
-        return await self.work.link(written, self.scope, tool)
+    # The run and the call
 
-    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        said = self.work.runtime.secrets.redact(message or "")[:200]
-        self.work.pulse.progress["call"] = {"done": done, "total": total, "message": said}
+    @property
+    def batch(self) -> Batch:
+        """What the workflow asked for: the run, the step and the tokens that are left."""
+        return self._shared.batch
+
+    @property
+    def in_table(self) -> bool:
+        return self._shared.table
+
+    @property
+    def index(self) -> int:
+        return self._entry["i"]
+
+    @property
+    def key(self) -> str:
+        return self._entry["key"]
+
+    @property
+    def decision(self) -> dict[str, Any]:
+        """The approval that let it through."""
+        return self._entry["decision"]
 
     @property
     def answer(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The state of a server's question, and the person's answer."""
-        return (self.entry["resume"], self.entry["answer"]) if "answer" in self.entry else None
+        return (self._entry["resume"], self._entry["answer"]) if "answer" in self._entry else None
+
+    # The worker
+
+    @property
+    def values(self) -> Values:
+        return self._shared.values
+
+    @property
+    def secrets(self) -> Secrets:
+        return self._shared.runtime.secrets
+
+    @property
+    def live_output(self) -> LiveOutput:
+        return self._shared.live_output
+
+    @property
+    def data_folder(self) -> Path:
+        return self._shared.runtime.settings.data
+
+    def client(self, kind: Callable[[], C]) -> C:
+        """The worker's one client of this kind, made when first needed and closed with the worker."""
+        return self._shared.runtime.client(kind)
+
+    # Servers
+
+    async def declared(self) -> Connections:
+        return await self._shared.declared()
+
+    async def connection(self, written: str | Connection, tool: str | None = None) -> ResolvedConnection:
+        """A declared, active connection that allows the tool and is not paused."""
+        return await self._shared.connection(written, self.scope, tool)
+
+    async def check_pause(self, connection: ResolvedConnection, *, write: bool) -> None:
+        await self._shared.check_pause(connection, write=write)
+
+    async def session(self, connection: ResolvedConnection, *, write: bool = False) -> "Session":
+        return await self._shared.runtime.sessions.for_call(connection, self.batch, write=write)
+
+    def may_relist(self, *, first: bool = False) -> bool:
+        """Whether to have the server list its tools again. A table's rows do so at `first`, and then now and then."""
+        if time.monotonic() - self._shared.relisted < (math.inf if first else _RELIST_SECONDS):
+            return False
+        self._shared.relisted = time.monotonic()
+        return True
+
+    # What it has to tell
+
+    def note(self, text: str) -> None:
+        """Adds a remark to the step's record."""
+        self._shared.notes[text] = None
+
+    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        said = self.secrets.redact(message or "")[:200]
+        self._shared.progress["call"] = {"done": done, "total": total, "message": said}
+
+    def spend(self, usage: Usage) -> int:
+        """Counts tokens that the call has used before it ends, and gives its total."""
+        self._entry["usage"] = add_counts(self._entry.get("usage", {}), usage)
+        return total_tokens(self._entry["usage"])
+
+    def has_written(self) -> None:
+        """The write was made, so it is never sent again, even if the call now fails."""
+        self._entry["ran"] = True
+
+    async def may_go_on(self) -> bool:
+        """For a call of several requests: whether this attempt may send the next."""
+        return await self._shared.heartbeat.stands() and not self._shared.heartbeat.given_up
+
+    # Jobs
+
+    def flow(self, name: str) -> Flow:
+        """A flow that the run recorded with its own."""
+        return self._shared.recorded.flows[name].flow
+
+    @property
+    def is_redone(self) -> bool:
+        """`retry --from` has asked for this step afresh."""
+        return self.batch.step in self._shared.recorded.redone(self.batch.run.options)
+
+    @property
+    def job_run(self) -> Run:
+        """The run as a job's own calls see it. Under a `once` key, their journal is the key's."""
+        if "shared" not in self._entry:
+            return self.batch.run
+        journal, generation = self._entry["shared"]
+        return self.batch.run.model_copy(update={"journal": journal, "shared": journal, "generation": generation})
+
+    @property
+    def job_name(self) -> str:
+        """Tells the job from the others in that journal."""
+        return "once" if "shared" in self._entry else self.key
+
+    @property
+    def job_age(self) -> float:
+        """The seconds since the job was first handed to the workflow, which a reset may since have lost."""
+        return max(0.0, time.time() - self._entry["at"]) if self._entry["attempts"] > 1 else 0.0
+
+    async def job_scope(self) -> dict[str, Value]:
+        """The row, for the calls inside a job."""
+        if not self.in_table:
+            return {}
+        row = self.scope["row"]
+        columns = {"columns": Value(data=row.columns)} if isinstance(row, Row) else {}
+        return {"row": await self.values.pack(row), **columns}
+
+
+Prepare = Callable[[Any, CallContext], Awaitable[Call]]
+
+
+@dataclass(frozen=True)
+class NodeType:
+    """A custom node type: its spec, and the function that turns a step into a call."""
+
+    spec: type[Step]
+    prepare: Prepare
 
 
 def computed(output: Any, request: dict[str, Any] | None = None) -> Call:

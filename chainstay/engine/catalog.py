@@ -31,14 +31,17 @@ SUFFIXES = (".yaml", ".yml", ".json")
 
 @dataclass
 class Loaded(Generic[T]):
-    stamp: tuple[int, ...] | None = None
+    """What came of reading one file."""
+
+    signature: tuple[int, ...] | None = None
+    """Its time, size and inode when it was read."""
     good: T | None = None
     """The last version that could be read."""
     error: ChainstayError | None = None
 
 
 class Catalog:
-    """Its methods read files, so call them in a thread."""
+    """The folder of flows and the connections file. Its methods read files, so call them in a thread."""
 
     def __init__(self, settings: Settings, specs: Specs, secrets: Secrets) -> None:
         self._folder = settings.flows.resolve()
@@ -63,13 +66,24 @@ class Catalog:
         """The flow as its file has it now, or as recorded if the file is gone. Its connections are those in force."""
         return (flow.origin and self._load(_as_path(flow.origin.path)).good) or flow
 
+    def declared(self, flow: Flow) -> Connections:
+        """The connections and accounts in force for a flow: its own file's, then the connections file's.
+
+        One that an edit removed from the flow still serves the runs that began with it, unless it has moved.
+        """
+        shared, own = self.connections(), self.current(flow)
+        return Connections.model_construct(
+            connections=flow.connections | shared.connections | own.connections,
+            accounts=flow.accounts | shared.accounts | own.accounts,
+        )
+
     def is_up_to_date(self, flow: Flow) -> bool:
         """Whether `connections` and `current` would read nothing. It is cheap enough for the event loop."""
         files = {self._connections_file: self._connections}
         if flow.origin:
             path = _as_path(flow.origin.path)
             files[path] = self._flows.get(path, Loaded())  # type: ignore[assignment]
-        return all(_stamp(path) == loaded.stamp for path, loaded in files.items())
+        return all(_signature(path) == loaded.signature for path, loaded in files.items())
 
     def scan(self) -> dict[Path, Loaded[Flow]]:
         """Every flow file in the folder, broken ones included."""
@@ -109,10 +123,10 @@ class Catalog:
 
     def path_of(self, name: str) -> Path:
         """A burst of starts shares one look through the folder, as long as the file that it found is unchanged."""
-        stamps, until, path = self._found.get(name, (None, 0.0, self._folder))
-        if time.monotonic() > until or stamps != (_stamp(self._folder), _stamp(path)):
-            folder, path = _stamp(self._folder), self._search(name)
-            self._found[name] = ((folder, self._flows[path].stamp), time.monotonic() + 1, path)
+        signatures, until, path = self._found.get(name, (None, 0.0, self._folder))
+        if time.monotonic() > until or signatures != (_signature(self._folder), _signature(path)):
+            folder, path = _signature(self._folder), self._search(name)
+            self._found[name] = ((folder, self._flows[path].signature), time.monotonic() + 1, path)
         return path
 
     def _search(self, name: str) -> Path:
@@ -137,12 +151,12 @@ class Catalog:
         for index, step in enumerate(flow.steps):
             for name in step.connections_used():
                 if isinstance(name, str) and name not in flow.connections and not uses_data(name) and "${" not in name:
-                    known = [*flow.connections, *self.connections().connections]
+                    known = list(self.declared(flow).connections)
                     if name not in known:
                         yield Problem(("steps", index, "connection"), unknown_connection(name, known))
             account = step.account if isinstance(step, ClaudeStep) else None
             if account and "{" not in account:
-                known = [*flow.accounts, *self.connections().accounts]
+                known = list(self.declared(flow).accounts)
                 if account not in known:
                     message = f"there is no account {account!r}. {suggest(account, known, 'accounts')}"
                     yield Problem(("steps", index, "account"), message)
@@ -156,20 +170,20 @@ class Catalog:
         return self._refresh(self._flows.setdefault(path, Loaded()), path, self._read_flow)
 
     def _refresh(self, loaded: Loaded[T], path: Path, read: Callable[[Path], T]) -> Loaded[T]:
-        if (stamp := _stamp(path)) == loaded.stamp:
+        if (signature := _signature(path)) == loaded.signature:
             return loaded
         with self._lock:
-            if stamp is None:
-                loaded.stamp, loaded.good, loaded.error = None, None, None
+            if signature is None:
+                loaded.signature, loaded.good, loaded.error = None, None, None
                 self._files.pop(path, None)
-            elif stamp != loaded.stamp:
+            elif signature != loaded.signature:
                 try:
                     loaded.good, loaded.error = read(path), None
                 except ChainstayError as error:
                     loaded.error = error
                     if loaded.good not in (None, Connections()):
                         log.warning("An edited file cannot be read:\n%s", error.message)
-                loaded.stamp = stamp
+                loaded.signature = signature
             return loaded
 
     def _read_flow(self, path: Path) -> Flow:
@@ -185,7 +199,7 @@ class Catalog:
         return file
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def _signature(path: Path) -> tuple[int, ...] | None:
     try:
         stat = path.stat()
     except OSError:

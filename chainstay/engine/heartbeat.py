@@ -1,8 +1,9 @@
-"""An activity's heartbeats, and the fence that keeps a worker from sending once Temporal has given it up."""
+"""An activity's heartbeats, and whether it may still send calls."""
 
 import asyncio
+import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -10,82 +11,84 @@ from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.protocol.messages import HEARTBEAT_SECONDS
+from chainstay.protocol.batch import HEARTBEAT_SECONDS
+from chainstay.protocol.interrupts import NeedsRegularActivityError
 
-_TICK = 0.1
-_TICKS_PER_BEAT = 3
-_LEASE = HEARTBEAT_SECONDS / 2
-"""For this long after Temporal confirms the attempt, no other can have started."""
-_CONFIRM_TIMEOUT = timedelta(seconds=2)
+STALL_SECONDS = HEARTBEAT_SECONDS / 2
+"""A process that stands still for less than this cannot have been given up by Temporal."""
+_BEAT_SECONDS = 0.3
+_LOCAL_DISTRUST = 10.0
+"""For this long after a stall, the workflow task that runs a local activity may be one that has timed out."""
+_CONFIRM_TIMEOUT = timedelta(seconds=10)
+
+
+class StallWatch:
+    """Notices when the whole process has stood still, as under SIGSTOP or on a machine that slept."""
+
+    def __init__(self) -> None:
+        self._ticked = math.inf
+        self._woke = -math.inf
+
+    async def run(self) -> None:
+        try:
+            while True:
+                # The wall clock, since the monotonic one stands still while a machine sleeps.
+                self._woke, self._ticked = self.last_stall(), time.time()
+                await asyncio.sleep(_BEAT_SECONDS)
+        finally:
+            self._ticked = math.inf
+
+    def last_stall(self) -> float:
+        """When it ended. Right after one, other tasks may run before the watch does."""
+        now = time.time()
+        return now if now - self._ticked > STALL_SECONDS else self._woke
 
 
 class Heartbeat:
-    def __init__(self, flush: Callable[[], Awaitable[None]]) -> None:
-        self._flush = flush
+    """Tells Temporal that one attempt at an activity is alive, and hears whether Temporal still wants it."""
+
+    def __init__(self, stalls: StallWatch, details: Callable[[], dict[str, Any]]) -> None:
+        self._stalls = stalls
+        self._details = details
         self._info = activity.info()
         self.local = self._info.is_local
-        self.progress: dict[str, Any] = {}
-        self.stale = False
+        self.given_up = False
+        """Temporal has timed the attempt out. It sends nothing more, but stores the answers still to come."""
         self.cancelled = False
         self._confirmed = self._info.started_time.timestamp()  # The task may have sat in a stalled worker.
-        self._last_beat = time.time()
-        self._stalls = 0
-        self._calls: list[int] = []
-        self._next: asyncio.Task[bool] | None = None
-        self._turn = asyncio.Lock()
+        self._confirming: asyncio.Task[None] | None = None
 
     @property
     def stopping(self) -> bool:
         """No new call may start."""
-        return self.stale or self.cancelled or activity.is_worker_shutdown()
+        return self.given_up or self.cancelled or activity.is_worker_shutdown()
 
-    @property
-    def fresh(self) -> bool:
-        # The wall clock, since the monotonic one stands still while a machine sleeps.
-        return self.local or 0 <= time.time() - self._confirmed < _LEASE
+    async def run(self) -> None:
+        while not self.local:
+            await asyncio.sleep(_BEAT_SECONDS)
+            activity.heartbeat(self._details())
 
-    def stall_check(self) -> Callable[[], bool]:
-        """Gives a function that says whether the process has stood still at any time since now."""
-        before = self._stalls
-        return lambda: (self._stalls > before or self._is_late()) and not self.fresh
+    async def stands(self) -> bool:
+        """After a stall, asks Temporal whether the run has gone on without this attempt.
 
-    def _is_late(self) -> bool:
-        return time.time() - self._last_beat > _LEASE
+        The journal alone keeps a write from being sent twice. This keeps one from being sent for a run that has ended.
+        """
+        if self.local and self._stalls.last_stall() > time.time() - _LOCAL_DISTRUST:
+            raise NeedsRegularActivityError
+        if not self.local and self._stalls.last_stall() > self._confirmed:
+            if self._confirming is None or self._confirming.done():
+                self._confirming = asyncio.create_task(self._confirm())
+            await asyncio.shield(self._confirming)
+            return self._stalls.last_stall() <= self._confirmed and not self.stopping
+        return True
 
-    async def beat(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK * _TICKS_PER_BEAT)
-            if self._is_late():
-                self._stalls += 1
-            self._last_beat = time.time()
-            if not self.local:
-                activity.heartbeat(self.progress)
-
-    async def keep_flushing(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK)
-            await self._flush()
-
-    async def fence(self, *calls: int) -> bool:
-        """Stores the journal, then has Temporal confirm that this attempt still stands. Callers share one round."""
-        self._calls += calls
-        self._next = self._next or asyncio.create_task(self._confirm())
-        return await asyncio.shield(self._next)
-
-    async def _confirm(self) -> bool:
-        async with self._turn:
-            self._next = None
-            calls, self._calls = self._calls, []
-            await self._flush()
-            started = time.time()
-            try:
-                handle = activity.client().get_async_activity_handle(task_token=self._info.task_token)
-                await handle.heartbeat({**self.progress, "sending": calls}, rpc_timeout=_CONFIRM_TIMEOUT)
-            except AsyncActivityCancelledError:
-                self.cancelled = True
-                return False
-            except RPCError as error:
-                self.stale = self.stale or error.status == RPCStatusCode.NOT_FOUND
-                return False
-            self._confirmed = started
-            return True
+    async def _confirm(self) -> None:
+        asked = time.time()
+        try:
+            handle = activity.client().get_async_activity_handle(task_token=self._info.task_token)
+            await handle.heartbeat(self._details(), rpc_timeout=_CONFIRM_TIMEOUT)
+            self._confirmed = asked
+        except AsyncActivityCancelledError:
+            self.cancelled = True
+        except RPCError as error:
+            self.given_up |= error.status == RPCStatusCode.NOT_FOUND

@@ -1,4 +1,4 @@
-"""What the call path counts. Nothing is counted until a meter is given."""
+"""What the call pipeline counts. Nothing is counted until a meter is given."""
 
 from functools import lru_cache
 

@@ -3,7 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from chainstay.engine.call import Call, CallContext, ResolvedConnection
+from chainstay.connections.resolve import ResolvedConnection
+from chainstay.engine.call import Call, CallContext
 
 if TYPE_CHECKING:
     from chainstay.clients.mcp.session import Session
@@ -11,13 +12,13 @@ if TYPE_CHECKING:
 
 def read_call(
     context: CallContext,
-    link: ResolvedConnection,
+    connection: ResolvedConnection,
     method: str,
     arguments: dict[str, Any],
     read: Callable[["Session"], Awaitable[Any]],
 ) -> Call:
     async def send() -> Any:
-        return await read(await context.work.runtime.sessions.for_call(link, context.work.batch, write=False))
+        return await read(await context.session(connection))
 
-    request = {"connection": link.name, "tool": method, "arguments": arguments}
-    return Call(send, request, write=False, timeout=link.spec.timeout, link=link)
+    request = {"connection": connection.name, "tool": method, "arguments": arguments}
+    return Call(send, request, write=False, timeout=connection.spec.timeout, connection=connection)

@@ -1,28 +1,31 @@
-"""Takes a table's rows through the call path, `concurrency` at a time, holding only the pages under way."""
+"""Takes a table's rows through the call pipeline, `concurrency` at a time, holding only the pages under way."""
 
 import asyncio
 import heapq
-import time
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, cast
 
 from chainstay.engine import waits
-from chainstay.engine.batch_context import SLICE_SECONDS, BatchContext
-from chainstay.engine.call import HandBackError
-from chainstay.engine.call_pipeline import CallPipeline, Slot
-from chainstay.engine.single_call import SHORT_WAIT
+from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
+from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.once import OtherSystemError
+from chainstay.engine.sender import TableRow
 from chainstay.flow.step import CallStep
-from chainstay.json_values import dumps, shorten
-from chainstay.protocol.messages import Report
+from chainstay.json_values import MISSING, dumps, shorten
+from chainstay.protocol.batch import BatchResult
+from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.record import Failure, total_tokens
 from chainstay.storage import result_pages
-from chainstay.storage.journal import SETTLED, Entry
+from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.values import Table
 
 BREAKER = 50
 """This many `auth` or `connection` failures in a row mean that the fault is not the rows'."""
+_SHORT_WAIT = 5.0
+"""A longer wait is left to the workflow."""
 _MOST_BACKING_OFF = 256
 _PROBLEMS_SHOWN = 10
 _PROBLEMS_SOUGHT = 1000
@@ -31,52 +34,71 @@ _JOBS_PER_LANE = 4
 
 @dataclass
 class _OpenPage:
-    items: list[Any]
-    entries: list[Entry]
+    """A page of the table whose rows are under way."""
+
+    rows: list[TableRow]
     left: int
 
 
+async def open_rows(shared: BatchContext, source: Table | None, number: int) -> list[TableRow]:
+    """A page's rows, each with its entry."""
+    items = [MISSING] if source is None else await asyncio.to_thread(source.page, number)
+    page = await shared.journal.open(number)
+    start = 0 if source is None else source.starts[number]
+    return [TableRow(number, page.entry(index), item) for index, item in enumerate(items, start)]
+
+
 class RowScheduler:
+    """One pass over the rows that have not settled. With no table, it is over the one row of a single call."""
+
     def __init__(
         self,
-        work: BatchContext,
-        caller: CallPipeline,
-        source: Table,
+        shared: BatchContext,
+        pipeline: CallPipeline,
+        source: Table | None,
         done: dict[int, result_pages.DonePage],
         *,
         checking: bool = False,
     ) -> None:
-        self._work = work
-        self._caller = caller
-        self._step = cast(CallStep, work.step)
+        self._shared = shared
+        self._pipeline = pipeline
+        self._step = cast(CallStep, shared.step)
         self._source = source
         self._checking = checking
-        self._unopened = deque(number for number in range(len(source.pages)) if number not in done)
+        self._first_only = source is not None and self._step.first_only
+        self._lanes = 1 if source is None or self._first_only else self._step.concurrency
+        self._unopened = deque(
+            number for number in range(1 if source is None else len(source.pages)) if number not in done
+        )
         self._open: dict[int, _OpenPage] = {}
         self._opening = asyncio.Lock()
-        self._queue: deque[Slot] = deque()
-        self._backing_off: list[tuple[float, int, Slot]] = []
+        self._queue: deque[TableRow] = deque()
+        self._backing_off: list[tuple[float, int, TableRow]] = []
         self._streak = 0
-        self._first: Entry | None = None
+        self._problems: list[tuple[int, str]] = []
+        self._fault: BaseException | None = None
+        self.first: Entry | None = None
+        """The entry of the one call, for a single call or under `first_only`."""
         self.done = done
         self.tally = result_pages.Tally()
         for number in sorted(done):
             self.tally.add(done[number].tally)
         self._tokens = total_tokens(self.tally.usage)
-        self.waits = waits.Waits(work.batch, table=True)
+        self.waits = waits.Waits(shared.batch, table=source is not None)
         self.wake_at = 0.0
         self.failures = 0
         self.failure: dict[str, Any] | None = None
-        self._problems: list[tuple[int, str]] = []
+        """The first failure of this pass that keeps more rows from starting, unless the step continues on errors."""
         self.halt: Failure | None = None
+        """A failure that is no single row's."""
         self.cut_short = False
-        self.handed_back: Report | None = None
+        self.interrupted: BatchResult | None = None
         counts = self.tally.counts
-        self._progress = work.pulse.progress
+        self._progress = {} if source is None else shared.progress
         self._progress.update(
             phase="checking" if checking else "calling",
-            total=len(source),
-            done=counts.succeeded + counts.failed + counts.skipped,
+            total=len(source or ()),
+            done=counts.succeeded + counts.failed - counts.failed_inside + counts.skipped,
             failed=counts.failed,
         )
 
@@ -85,65 +107,72 @@ class RowScheduler:
         return [f"row {row}: {shorten(message, 600)}" for row, message in self._problems]
 
     async def run(self) -> None:
-        lanes = 1 if self._step.first_only else self._step.concurrency
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(lanes):
+                for _ in range(self._lanes):
                     group.create_task(self._lane())
         except asyncio.CancelledError:
             self.cut_short = True  # The pass still reports, so that the record shows what the cancel left.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        if self._fault:
+            raise self._fault
         for page in self._open.values():
-            self.tally.add(result_pages.tally(page.entries))
+            self.tally.add(result_pages.tally(row.entry for row in page.rows))
 
     async def _lane(self) -> None:
-        while slot := await self._next():
-            try:
-                await self._advance(slot)
-            except HandBackError as back:
-                self.cut_short = True
-                if back.report.waits or back.report.home:
-                    self.handed_back = back.report
-                return
-            if self._place(slot):
-                page = self._open[slot.page]
-                page.left -= 1
-                if not page.left:
-                    await self._close(slot.page)
+        """Whatever stops one lane lets the calls of the others finish, or their writes would be left in doubt."""
+        try:
+            while row := await self._next():
+                await self._advance(row)
+                if self._place(row):
+                    page = self._open[row.page]
+                    page.left -= 1
+                    if not page.left:
+                        await self._close(row.page)
+            return
+        except BatchInterruptError as interrupt:
+            self.interrupted = self.interrupted if interrupt.result == BatchResult() else interrupt.result
+        except OtherSystemError as error:
+            self.halt = Failure(code=error.code, message=error.message)
+        except NOT_THE_CALLS_FAULT as error:
+            self._fault = self._fault or error
+        self.cut_short = True
 
-    async def _advance(self, slot: Slot) -> None:
-        if self._first is not None and self._first is not slot.entry:
-            return await self._caller.cover(slot, self._first, checking=self._checking)
-        await self._caller.advance(slot, checking=self._checking)
-        passed_over = slot.entry["state"] == "skipped" and "digest" not in slot.entry
-        if self._step.first_only and not passed_over:
-            self._first = slot.entry
+    async def _advance(self, row: TableRow) -> None:
+        if self._source is None:
+            self.first = row.entry
+        if self.first is not None and self.first is not row.entry:
+            return await self._pipeline.cover(row, self.first, checking=self._checking)
+        await self._pipeline.advance(row, checking=self._checking)
+        passed_over = row.entry["state"] == "skipped" and "digest" not in row.entry
+        if self._first_only and not passed_over:
+            self.first = row.entry
         return None
 
-    async def _next(self) -> Slot | None:
+    async def _next(self) -> TableRow | None:
         while not self._should_stop():
-            delay = self._backing_off[0][0] - self._work.now() if self._backing_off else 0
+            delay = self._backing_off[0][0] - self._shared.now() if self._backing_off else 0
             if self._backing_off and delay <= 0:
                 return heapq.heappop(self._backing_off)[2]
-            room = 1 if self._step.first_only else _MOST_BACKING_OFF
+            room = 1 if self._first_only else _MOST_BACKING_OFF
             if len(self._backing_off) < room and (self._queue or self._unopened or self._opening.locked()):
                 if self._queue:
                     return self._queue.popleft()
                 await self._open_next()
             elif self._backing_off:
-                await asyncio.sleep(min(delay, 0.2))
+                await self._shared.idle(delay)
             else:
                 break
         return None
 
     def _should_stop(self) -> bool:
-        work = self._work
+        shared = self._shared
         if not (self._queue or self._unopened or self._backing_off):
             return not self._opening.locked()
-        jobs = len(self._caller.jobs) + len(work.batch.busy)
-        timed_out = not self._checking and time.monotonic() - work.began > SLICE_SECONDS
-        if work.pulse.stopping or timed_out or (self._caller.jobs and jobs >= _JOBS_PER_LANE * self._step.concurrency):
+        jobs = len(self._pipeline.jobs) + len(shared.batch.busy)
+        over = shared.stopping if self._checking else shared.is_over
+        if over or (self._pipeline.jobs and jobs >= _JOBS_PER_LANE * self._lanes):
             self.cut_short = True
         return self.cut_short
 
@@ -151,23 +180,22 @@ class RowScheduler:
         async with self._opening:
             if self._unopened and not self._queue:
                 number = self._unopened.popleft()
-                journal = self._work.journal
-                items, entries = await result_pages.open_page(journal.blobs, journal.folder, self._source, number)
-                self._open[number] = _OpenPage(items, entries, len(items))
-                self._queue.extend(Slot(number, entry, item) for item, entry in zip(items, entries, strict=True))
+                rows = await open_rows(self._shared, self._source, number)
+                self._open[number] = _OpenPage(rows, len(rows))
+                self._queue.extend(rows)
 
-    def _place(self, slot: Slot) -> bool:
+    def _place(self, row: TableRow) -> bool:
         """Counts a row after its attempt. False if this pass comes back to it."""
-        entry = slot.entry
+        entry = row.entry
         state = entry["state"]
-        if state == "new" and (delay := entry.get("due", 0) - self._work.now()) > 0:
-            if delay <= SHORT_WAIT:
-                heapq.heappush(self._backing_off, (entry["due"], entry["i"], slot))
+        due = entry.get("due", 0)
+        if self._is_unfinished(entry):
+            # Temporal makes a single call's next attempt, so that its history shows each one.
+            by_temporal = self._source is None and self._pipeline.rules.retrying
+            if due - self._shared.now() <= _SHORT_WAIT and not by_temporal:
+                heapq.heappush(self._backing_off, (due, entry["i"], row))
                 return False
-            self.wake_at = min(self.wake_at or entry["due"], entry["due"])
-        elif state == "new" and not self._checking and "due" in entry:
-            self._queue.appendleft(slot)  # It fell due just now.
-            return False
+            self.wake_at = min(self.wake_at or due, due)
         elif state in waits.KINDS:
             self.waits.add(entry)
         elif state == "failed":
@@ -176,25 +204,34 @@ class RowScheduler:
             self._streak = 0
         if self._checking or state in SETTLED:
             self._progress["done"] += 1
-        if "usage" in entry and not entry.get("kept"):
+        if "usage" in entry and not entry.get("kept") and self._source is not None:
             self._tokens += total_tokens(entry["usage"])
-            self.cut_short |= self._work.batch.tokens_left is not None and self._over_budget()
+            self.cut_short |= self._shared.batch.tokens_left is not None and self._over_budget()
         return True
 
+    def _is_unfinished(self, entry: Entry) -> bool:
+        """Whether the row wants another attempt in a pass of this kind."""
+        if self._checking:
+            return entry["state"] == "new" and entry.get("due", 0) > self._shared.now()
+        return entry["state"] == "confirming" or (entry["state"] == "new" and "due" in entry)
+
     def _over_budget(self) -> bool:
-        if self._tokens > cast(int, self._work.batch.tokens_left):
+        if self._tokens > cast(int, self._shared.batch.tokens_left):
             self.halt = Failure(code="too_large", message="The run has used more than its `max_total_tokens`.")
         return self.halt is not None
 
     def _failed(self, entry: Entry) -> None:
         self._progress["failed"] += 1
-        if entry.get("kept") or entry.get("covered"):
-            return  # It stopped an earlier attempt; now the other rows get their turn.
+        # It stopped an earlier attempt, or a person has decided it apart from the others. Now those get their turn.
+        if entry.get("kept") or entry.get("covered") or entry.get("decision", {}).get("only"):
+            return
         error = entry["error"]
         self.failures += 1
         self.failure = self.failure or error
         insort(self._problems, (entry["i"] + 1, error["message"]))
         del self._problems[_PROBLEMS_SHOWN:]
+        if self._checking and "column" in error.get("details", ()) and error["code"] != "tool_error":
+            self.halt = Failure(**error)  # The whole column can be read in two ways, so it is refused once.
         unreachable = error["code"] in ("auth", "connection")
         self._streak = self._streak + 1 if unreachable else 0
         if self._streak >= BREAKER:
@@ -205,20 +242,18 @@ class RowScheduler:
         self.cut_short |= self.halt is not None or (enough and not self._step.continue_on_error)
 
     async def _close(self, number: int) -> None:
-        work, page = self._work, self._open[number]
-        finished = not self._checking and all(entry["state"] in SETTLED for entry in page.entries)
+        shared, entries = self._shared, [row.entry for row in self._open[number].rows]
+        finished = self._source is not None and not self._checking and all(each["state"] in SETTLED for each in entries)
         # A page that stops the step stays open, so that the pass after a crash stops at it too.
-        finished = finished and (self._step.continue_on_error or not self.failure)
-        # A worker that wakes from a stall must not publish its view of a page that another has taken over.
-        if finished and (work.pulse.fresh or await work.pulse.fence()):
-            await work.journal.flush()
-            done = await asyncio.to_thread(result_pages.write_page, work.values, self._step, page.items, page.entries)
-            if not (self._step.first_only and len(self._source.pages) > 1 and self._holds_first(page)):
-                await work.journal.blobs.put(f"{work.journal.folder}/done/{number:07}", dumps(done))
+        if finished and (self._step.continue_on_error or not self.failure):
+            await shared.journal.commit()
+            items = [row.item for row in self._open[number].rows]
+            done = await asyncio.to_thread(result_pages.write_page, shared.values, self._step, items, entries)
+            done.length = shared.journal.length(number)
+            # Under `first_only`, every pass must come by the row that makes the call.
+            if not any(entry is self.first for entry in entries):
+                await shared.journal.create(f"done/{number:07}", dumps(done))
+                shared.journal.page_done(number)
             self.done[number] = done
-        self.tally.add(self.done[number].tally if number in self.done else result_pages.tally(page.entries))
+        self.tally.add(self.done[number].tally if number in self.done else result_pages.tally(entries))
         del self._open[number]
-
-    def _holds_first(self, page: _OpenPage) -> bool:
-        """Under `first_only`, every pass must come by the row that makes the call."""
-        return any(entry is self._first for entry in page.entries)

@@ -1,49 +1,72 @@
 """Calls that wait for a person: parking them, and acting on what the person decides."""
 
+from array import array
 from bisect import insort
+from collections import defaultdict
 from typing import Any
 
+from chainstay.engine.write_ledger import Event, move
 from chainstay.json_values import digest, dumps, shorten
+from chainstay.protocol.batch import Batch
 from chainstay.protocol.decisions import Decision
-from chainstay.protocol.messages import Batch
-from chainstay.protocol.record import Wait, WaitKind
-from chainstay.storage.journal import Entry, EntryState
+from chainstay.protocol.messages import FORMAT
+from chainstay.protocol.record import Preview, Wait, WaitKind
+from chainstay.storage.entries import Entry, EntryState
 
 KINDS: dict[EntryState, WaitKind] = {"asked": "approval", "doubt": "outcome_unknown", "question": "question"}
 _SAMPLES = 5
+_MOST_STRETCHES = 1000
 _SAMPLE_BYTES = 20_000
 
 
 def wait_id(batch: Batch, *what: Any) -> str:
-    return f"{batch.step}-{digest(dumps([batch.run.journal, batch.run.generation, batch.unit, *what]))[:8]}"
+    """An upgraded run counts its waits from the start again, so the format keeps an old decision off a new wait."""
+    return f"{batch.step}-{digest(dumps([FORMAT, batch.run.journal, batch.run.generation, batch.unit, *what]))[:8]}"
 
 
-def park(batch: Batch, entry: Entry, state: EntryState, ask: dict[str, Any]) -> None:
+def park(batch: Batch, entry: Entry, event: Event, ask: dict[str, Any]) -> None:
     """The rows of a table share one wait of each kind, except that each question is its own."""
-    entry["state"], entry["ask"] = state, ask
+    move(entry, event)
+    entry["ask"], state = ask, entry["state"]
     entry["wait"] = wait_id(batch, batch.asked, state, entry["i"] if state == "question" else None)
 
 
-def apply(entry: Entry, decision: Decision) -> None:
-    state = entry["state"]
-    entry["decision"] = decision.model_dump(include={"action", "by", "reason"})
-    ask = entry.pop("ask")
+def apply_decisions(batch: Batch, entry: Entry) -> bool:
+    """Acts on what has been decided about the entry's wait, and says whether anything has."""
+    first = entry["wait"]
+    while decision := batch.decisions.get(entry["wait"]):
+        if decision.covers(entry["i"] + 1):
+            _apply(entry, decision)
+            return True
+        # The rows that are left get a wait with another id, so that a command which is run twice decides nothing more.
+        entry["ask"]["follows"], entry["wait"] = entry["wait"], wait_id(batch, entry["wait"])
+    return entry["wait"] != first
+
+
+def _apply(entry: Entry, decision: Decision) -> None:
+    state, ask = entry["state"], entry.pop("ask")
     del entry["wait"]
-    entry["state"] = "new"
-    if decision.action == "approve":
-        entry["approved"] = entry["digest"]
-    elif state == "question":
+    entry["decision"] = decision.model_dump(include={"action", "by", "reason"}) | (
+        {"only": True} if decision.only else {}
+    )
+    if state == "question":
         accepted = decision.action == "answer"
         entry["answer"] = {"action": "accept", "content": decision.value} if accepted else {"action": "decline"}
-    elif decision.action == "deny":
-        entry["state"] = "failed"
-        reason = f": {decision.reason}" if decision.reason else "."
-        entry["error"] = {"code": "denied", "message": f"Denied by {decision.by}{reason}"}
+        move(entry, "decide")
+    elif decision.action == "approve":
+        entry["approved"] = entry["digest"]
+        move(entry, "decide")
     elif decision.action == "retry":
         entry.pop("answer", None)
+        entry["resend"] = True
+        move(entry, "decide")
+    elif decision.action == "deny":
+        reason = f": {decision.reason}" if decision.reason else "."
+        entry["error"] = {"code": "denied", "message": f"Denied by {decision.by}{reason}"}
+        move(entry, "fail")
     else:
-        entry["state"] = "skipped" if decision.action == "skip" else "failed"
         entry["error"] = {"code": "outcome_unknown", "message": ask["message"]}
+        move(entry, "skip" if decision.action == "skip" else "lose_answer")
 
 
 class Waits:
@@ -53,6 +76,7 @@ class Waits:
         self._batch = batch
         self._table = table
         self._found: dict[str, Wait] = {}
+        self._rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     def add(self, entry: Entry) -> None:
         wait = self._found.get(entry["wait"])
@@ -60,15 +84,20 @@ class Waits:
             wait = Wait(id=entry["wait"], kind=KINDS[entry["state"]], step=self._batch.step, count=0, **entry["ask"])
             self._found[wait.id] = wait
         wait.count += 1
+        if self._table:
+            self._rows[wait.id].append(entry["i"] + 1)
         wait.strict |= entry["ask"].get("strict", False)
         said = entry["ask"]["message"]
         if said not in wait.message and wait.message.count("\n") < 2 * _SAMPLES:  # Or the first reason would hide it.
             call = {"row": entry["i"] + 1, **entry.get("request", {})}
             wait.message += f"\n{said}\n  {describe_call(call)}"
-        add_sample(wait.calls, entry, table=self._table)
+        _add_sample(wait.calls, entry, table=self._table)
 
     def all(self) -> list[Wait]:
-        return [wait.model_copy(update={"message": self._describe(wait)}) for wait in self._found.values()]
+        return [
+            wait.model_copy(update={"message": self._describe(wait), "rows": _stretches(self._rows[wait.id])})
+            for wait in self._found.values()
+        ]
 
     def _describe(self, wait: Wait) -> str:
         lines = [wait.message]
@@ -78,13 +107,31 @@ class Waits:
         return "\n".join(lines)
 
 
-def add_sample(samples: list[dict[str, Any]], entry: Entry, *, table: bool) -> None:
+def _stretches(numbers: "array[int]") -> list[tuple[int, int]]:
+    found: list[tuple[int, int]] = []
+    for number in sorted(numbers):
+        if found and found[-1][1] == number - 1:
+            found[-1] = (found[-1][0], number)
+        else:
+            found.append((number, number))
+    return found if len(found) <= _MOST_STRETCHES else []
+
+
+def add_to_preview(preview: Preview, entry: Entry, left_out: list[str], *, withheld: bool, table: bool) -> None:
+    preview.calls += 1
+    preview.withheld += withheld
+    for name in left_out:
+        preview.left_out[name] = preview.left_out.get(name, 0) + 1
+    _add_sample(preview.samples, entry, table=table)
+
+
+def _add_sample(samples: list[dict[str, Any]], entry: Entry, *, table: bool) -> None:
     """Keeps the first few rows, in whatever order they come."""
     row = entry["i"] + 1
     if "request" not in entry or (len(samples) == _SAMPLES and row > samples[-1].get("row", 0)):
         return
     shown = entry["request"]
-    if len(dumps(shown)) > _SAMPLE_BYTES:  # The memo is small; `audit` has them whole.
+    if len(dumps(shown)) > _SAMPLE_BYTES:  # History is small; `audit` has them whole.
         shown = {key: shorten(value, _SAMPLE_BYTES) for key, value in shown.items()}
     insort(samples, {"row": row, **shown} if table else shown, key=lambda sample: sample.get("row", 0))
     del samples[_SAMPLES:]

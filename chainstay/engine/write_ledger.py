@@ -1,129 +1,146 @@
-"""Carries a table's outcomes over to a retry, in which earlier steps may have changed, moved or added rows."""
+"""The ledger of writes. Before each write it answers one question: has it been made, may it have been, or has it not?
 
-import asyncio
-from typing import Any
+The answer comes from the call's entry in the journal. `_MOVES` lists the only ways in which an entry changes, and
+`carried_over` is the only way in which one reaches a retry.
+"""
 
-from chainstay.engine.batch_context import BatchContext
-from chainstay.engine.call_pipeline import CallPipeline, Slot
-from chainstay.engine.resend_rules import inherit, is_unknown
-from chainstay.errors import ChainstayError
-from chainstay.flow import rows
-from chainstay.flow.step import CallStep
-from chainstay.json_values import dumps
-from chainstay.storage import result_pages
-from chainstay.storage.journal import Entry, generation_folder, read_page
-from chainstay.storage.values import Table
+from enum import Enum
+from typing import Any, Literal, cast
 
-Place = tuple[int, int]
-"""A page, and an index in the table."""
+from chainstay.protocol.messages import Options
+from chainstay.storage.entries import SETTLED, Doubt, Entry, EntryState
+
+Event = Literal[
+    "announce",
+    "succeed",
+    "fail",
+    "prove_unsent",
+    "prove_failed",
+    "spoil",
+    "repeat",
+    "lose_answer",
+    "look_for_it",
+    "ask_about_it",
+    "ask_approval",
+    "ask_question",
+    "delegate",
+    "skip",
+    "decide",
+    "reconsider",
+]
+
+_UNANSWERED: dict[Event, EntryState] = {
+    "lose_answer": "failed",  # With `outcome_unknown`, so that it still counts as possibly made.
+    "look_for_it": "confirming",
+    "ask_about_it": "doubt",
+}
+_MOVES: dict[EntryState, dict[Event, EntryState]] = {
+    # Not sent. A read stays here while it is under way, since sending it again does no harm.
+    "new": {
+        "announce": "sending",
+        "succeed": "ok",
+        "fail": "failed",
+        "repeat": "new",
+        "ask_approval": "asked",
+        "ask_question": "question",
+        "delegate": "job",
+        "skip": "skipped",
+        **_UNANSWERED,  # Another run may have sent it under the same `once` key, or its entry is damaged.
+    },
+    # A write that may have left. Only proof, or its being safe to repeat, takes it back to "not made".
+    "sending": {
+        "succeed": "ok",
+        "prove_unsent": "new",
+        "prove_failed": "failed",
+        "spoil": "failed",  # It was made, but its result cannot be used. With `ran`, so that it counts as made.
+        "repeat": "new",
+        "ask_question": "question",
+        **_UNANSWERED,
+    },
+    # Its answer is lost, and the step's `confirm` looks for its effect.
+    "confirming": {"succeed": "ok", "prove_unsent": "new", "prove_failed": "failed", **_UNANSWERED},
+    # These three wait for a person, who alone may have a write in doubt sent again.
+    "doubt": {"decide": "new", "succeed": "ok", "skip": "skipped", "lose_answer": "failed"},
+    "asked": {"decide": "new", "fail": "failed"},
+    "question": {"decide": "new"},
+    # The workflow runs it. The calls inside have entries of their own, so starting it again repeats none.
+    "job": {"succeed": "ok", "fail": "failed", "skip": "skipped", "repeat": "new"},
+    # A retry may judge a stored answer again, by a flow that has been put right.
+    "failed": {"reconsider": "sending"},
+    "ok": {"reconsider": "sending"},
+    "skipped": {},
+}
+
+_STILL_UNKNOWN = (
+    "An earlier attempt left its outcome unknown. Check the server; then `retry --unknown` sends it again, which can "
+    "duplicate it, and `retry --skip-unknown` goes on without it."
+)
+_IDENTITY = ("key", "write", "job", "resumable", "shared")
 
 
-def _identity(item: Any) -> int:
-    cells = rows.as_row(item)
-    return hash(dumps({name: cell for name, cell in cells.items() if name not in rows.MARKERS}))
+class Written(Enum):
+    """Whether a call has changed something outside."""
+
+    NO = "no"
+    MAYBE = "maybe"
+    YES = "yes"
 
 
-def _must_be_found(entry: Entry) -> bool:
-    """Losing track of this entry could repeat a write."""
+def move(entry: Entry, event: Event) -> None:
+    """Raises `KeyError` for a move that the table does not have, which is a fault in the code."""
+    assert event != "repeat" or entry["state"] != "sending" or not entry["unsafe"]
+    entry["state"] = _MOVES[entry["state"]][event]
+
+
+def written(entry: Entry) -> Written:
+    """For a sub-flow, an agent or rounds, it speaks of any of the calls inside."""
     entry = entry.get("before", entry)
-    made = entry["state"] == "ok" or entry.get("ran") or entry.get("job")
-    return is_unknown(entry) or entry["state"] == "job" or bool(entry.get("write") and made)
+    if entry.get("job"):
+        return Written.YES if entry.get("write") else Written.NO if entry["state"] in SETTLED else Written.MAYBE
+    if entry.get("ran") or (entry["state"] == "ok" and entry.get("write")):
+        return Written.YES
+    return Written.MAYBE if _in_doubt(entry) or entry.get("torn") else Written.NO
 
 
-async def carry_over(work: BatchContext, caller: CallPipeline, step: CallStep, source: Table) -> None:
-    blobs = work.runtime.blobs
-    for generation in reversed(range(work.batch.run.generation)):
-        folder = generation_folder(work.batch.run, work.batch.unit, generation)
-        if (old := await result_pages.read_source(blobs, folder)) is not None:
-            carrier = _Carrier(work, folder)
-            if old.key == source.key:
-                await carrier.in_place(old)
-            else:
-                await carrier.by_content(caller, step, old, source)
-            return
+def _in_doubt(entry: Entry) -> bool:
+    unsettled = entry["state"] in ("confirming", "doubt") or (entry["state"] == "sending" and entry["unsafe"])
+    return unsettled or entry.get("error", {}).get("code") == "outcome_unknown"
 
 
-class _Carrier:
-    def __init__(self, work: BatchContext, folder: str) -> None:
-        self._work = work
-        self._blobs = work.runtime.blobs
-        self._folder = folder
-        self._recent: dict[int, dict[int, Entry]] = {}
-        self._writes: dict[int, tuple[int, str | None]] = {}
-        """The page and request digest of each old write that no new row has claimed."""
-
-    async def in_place(self, old: Table) -> None:
-        async for number, _, entries in result_pages.walk(self._blobs, self._folder, old):
-            for entry in entries:
-                self._add(number, entry["i"], entry)
-            await self._work.journal.flush()
-
-    async def by_content(self, caller: CallPipeline, step: CallStep, old: Table, new: Table) -> None:
-        """A row is known by its cells; failing that by the call it makes; failing that by its place, if none moved."""
-        places: dict[int, list[Place]] = {}
-        async for number, items, entries in result_pages.walk(self._blobs, self._folder, old):
-            for item, entry in zip(items, entries, strict=True):
-                places.setdefault(_identity(item), []).append((number, entry["i"]))
-                if _must_be_found(entry):
-                    self._writes[entry["i"]] = (number, entry.get("before", entry).get("digest"))
-        for alike in places.values():
-            alike.reverse()
-        strangers: list[Place] = []
-        moved = len(old) != len(new)
-        for number in range(len(new.pages)):
-            for index, item in enumerate(await asyncio.to_thread(new.page, number), new.starts[number]):
-                if alike := places.get(_identity(item), []):
-                    place = alike.pop()
-                    moved |= place[1] != index
-                    await self._move(place, (number, index))
-                else:
-                    strangers.append((number, index))
-            await self._work.journal.flush()
-        if self._writes and strangers:
-            await self._by_request(caller, old, new, strangers, moved=moved)
-        if self._writes and strangers and not step.once:
-            raise ChainstayError(
-                "blocked",
-                f"The table has changed, and {len(self._writes):,} rows that were already written cannot be recognised "
-                "in it, so nothing was sent: a new row might repeat one of them. `audit` lists those writes. Give "
-                "the step a `once` key to make such retries safe.",
-            )
-
-    async def _by_request(
-        self, caller: CallPipeline, old: Table, new: Table, strangers: list[Place], *, moved: bool
-    ) -> None:
-        requests: dict[str | None, list[Place]] = {}
-        for index, (number, request) in self._writes.items():
-            requests.setdefault(request, []).append((number, index))
-        left = []
-        for number, index in strangers:
-            slot = Slot(number, Entry(i=index, state="new"), await asyncio.to_thread(new.__getitem__, index))
-            if (request := await caller.fingerprint(slot)) and requests.get(request):
-                await self._move(requests[request].pop(0), (number, index))
-            else:
-                left.append((number, index))
-        for number, index in [] if moved else list(left):
-            if index in self._writes and await asyncio.to_thread(_only_gained, old, new, index):
-                await self._move((self._writes[index][0], index), (number, index))
-                left.remove((number, index))
-        strangers[:] = left
-
-    async def _move(self, old: Place, new: Place) -> None:
-        if old[0] not in self._recent:
-            if len(self._recent) > 20:
-                del self._recent[next(iter(self._recent))]
-            self._recent[old[0]] = await read_page(self._blobs, self._folder, old[0])
-        self._writes.pop(old[1], None)
-        if entry := self._recent[old[0]].get(old[1]):
-            self._add(*new, entry)
-
-    def _add(self, page: int, index: int, old: Entry) -> None:
-        entry = inherit(old, index, self._work.batch.run.options)
-        if len(entry) > 2 and not old.get("covered"):
-            self._work.journal.add(page, entry)
+def carried_over(old: Entry, index: int, options: Options, *, redo: bool, can_confirm: bool) -> Entry | None:
+    """The entry that a retry starts from; None if the call starts afresh. `redo` drops what is not a write."""
+    old, verdict = old.get("before", old), written(old)
+    same = Entry(i=index, state="new") | cast(Entry, {name: cast(Any, old)[name] for name in _IDENTITY if name in old})
+    if "shared" in old:
+        same["once"] = old["once"]
+    if verdict is Written.NO and (redo or not (old["state"] == "ok" or old.get("job"))):
+        return None
+    if old["state"] == "ok":
+        return same | Entry(i=index, state="new", before=old | Entry(i=index, state="ok", edited=True) if redo else old)
+    if old.get("job"):
+        return same | Entry(i=index, state="new", write=verdict is not Written.NO)
+    if verdict is Written.MAYBE and not _in_doubt(old):
+        return same | Entry(i=index, state="new", torn=True)
+    return _unsettled_write(old, same, options, verdict, can_confirm=can_confirm)
 
 
-def _only_gained(old: Table, new: Table, index: int) -> bool:
-    """The row is the old one with cells filled in, as when its earlier failure has been put right."""
-    before, after = rows.as_row(old[index]), rows.as_row(new[index])
-    return all(cell is None or after.get(name) == cell for name, cell in before.items() if name not in rows.MARKERS)
+def _unsettled_write(old: Entry, same: Entry, options: Options, verdict: Written, *, can_confirm: bool) -> Entry:
+    """A write that is in doubt, or that was made but whose result could not be used."""
+    kept = old | Entry(i=same["i"], state=old["state"], kept=True)
+    for waiting in ("wait", "ask", "due"):
+        cast(dict[str, Any], kept).pop(waiting, None)
+    if old["state"] == "skipped":
+        return kept
+    if verdict is Written.MAYBE and options.unknown == "resend":
+        decision = {"action": "retry", "by": "retry --unknown", "reason": ""}
+        return same | Entry(i=same["i"], state="new", resend=True, decision=decision)
+    if verdict is Written.MAYBE:
+        kept["state"] = "skipped" if options.unknown == "skip" else "failed"
+        kept["error"] = {"code": "outcome_unknown", "message": _STILL_UNKNOWN}
+    if kept["state"] == "failed" and "output" in old:
+        return same | Entry(i=same["i"], state="new", before=kept)
+    if kept["state"] == "failed" and verdict is Written.MAYBE and can_confirm:
+        del kept["error"], kept["kept"]
+        kept["state"] = "confirming"
+        kept["doubt"] = Doubt(code="connection", message="An earlier attempt got no answer.", crashed=True, looks=0)
+    return kept

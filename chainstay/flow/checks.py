@@ -43,6 +43,7 @@ def check_connections(file: Connections, flow: Flow | None = None) -> Iterator[P
     for name, connection in file.connections.items():
         at = ("connections", name)
         yield from _check_templates(connection.address(), at, (*_EVERYWHERE, "row", "error", "previous"), flow, ids)
+        yield from _check_templates(connection.fail_when, (*at, "fail_when"), ("result", "text"))
         for index, rule in enumerate(connection.guardrails):
             yield from _check_templates(rule.when, (*at, "guardrails", index, "when"), ("arguments", "annotations"))
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from chainstay.flow.fields import Condition, Duration, Names, Spec, Text
+from chainstay.secrets.finding import server_of
 
 
 class OAuth(Spec):
@@ -55,6 +56,8 @@ class Connection(Spec):
 
     description: str = ""
     """A note for readers."""
+    system: Text | None = None
+    """What the server stands for, such as `production`. `once` keys belong to it; by default, to the address."""
     transport: Literal["streamable_http", "sse", "stdio"] | None = None
     """By default `streamable_http` for a `url` and `stdio` for a `command`."""
     url: str | None = None
@@ -81,6 +84,10 @@ class Connection(Spec):
     """Tools that you vouch change nothing."""
     idempotent: Names = []
     """Tools that you vouch are safe to call twice."""
+    trust_hints: bool = True
+    """`false` ignores the server's word on that, so that only `read_only` and `idempotent` count."""
+    fail_when: Condition | None = None
+    """Sees a tool's `result` and `text`. When true, the call failed and had no effect. `false`: errors are flagged."""
     writes: Literal["ask", "allow", "deny"] = "ask"
     """What happens to a call that is not read-only."""
     guardrails: list[Guardrail] = []
@@ -129,6 +136,11 @@ class Connection(Spec):
         if self.url and not self.url.lower().startswith(("http://", "https://", "${", "{{")):
             raise ValueError("`url` must start with http:// or https://")
         return self
+
+    @property
+    def inline_name(self) -> str:
+        """The name of a connection that is written inside a step: its host and port, or its program."""
+        return server_of(self.address(), ("url",)).rpartition("/")[2]
 
     def address(self) -> dict[str, Any]:
         """The fields that say where the server is. They may hold templates and secrets."""

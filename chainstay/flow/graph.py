@@ -1,12 +1,13 @@
 """The order of a flow's steps, and what each reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
 from typing import Any
 
+from chainstay.flow.connection import Connection
 from chainstay.flow.model import Flow
 from chainstay.flow.step import CallStep, Step
-from chainstay.protocol.messages import Planned
+from chainstay.protocol.state import Planned
 from chainstay.templates.render import template, texts, uses_data
 
 
@@ -72,7 +73,16 @@ def reads(flow: Flow, value: Any) -> list[str]:
     return sorted(found)
 
 
-def plan(flow: Flow) -> list[Planned]:
+def following(flow: Flow, step: str) -> set[str]:
+    """A step and all that come after it."""
+    edges, found = parents(flow), {step}
+    for each in in_order(flow):
+        if found.intersection(edges[each.id]):
+            found.add(each.id)
+    return found
+
+
+def plan(flow: Flow, declared: Mapping[str, Connection]) -> list[Planned]:
     """All that the workflow needs to know. The rest of the definition stays with the activities."""
     unlabelled = needs(flow)
     expected = {name for step in flow.steps if "outcome_unknown" in step.codes for name in step.catches}
@@ -80,10 +90,15 @@ def plan(flow: Flow) -> list[Planned]:
         Planned(
             id=step.id,
             title=step.name or step.id,
+            summary=_summary(step),
             activity=step.activity,
             instant=step.instant,
+            repeats=isinstance(step, CallStep) and step.repeat is not None,
             table=isinstance(step, CallStep) and step.for_each is not None,
             concurrency=step.concurrency if isinstance(step, CallStep) else 1,
+            timeout=step.time_limit() or _connection_timeout(step, declared) or None,
+            connect_timeout=_connection_timeout(step, declared),
+            attempts=step.retry.attempts,
             needs=unlabelled[step.id],
             after={name: [labels] if isinstance(labels, str) else labels for name, labels in step.after.items()},
             reads=reads(flow, list(templates_of(flow, step))),
@@ -99,3 +114,14 @@ def plan(flow: Flow) -> list[Planned]:
         )
         for step in in_order(flow)
     ]
+
+
+def _summary(step: Step) -> str:
+    name = f"{step.id} ({step.name})" if step.name and step.name != step.id else step.id
+    return f"{name}: {step.target()}" if step.target() else name
+
+
+def _connection_timeout(step: Step, declared: Mapping[str, Connection]) -> float:
+    """A connection that a template names is taken to have the default. Its call asks for more time if it needs it."""
+    used = (declared.get(each) if isinstance(each, str) else each for each in step.connections_used())
+    return max((each.timeout if each else Connection.model_fields["timeout"].default for each in used), default=0)

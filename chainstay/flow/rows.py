@@ -8,7 +8,7 @@ from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list
 from chainstay.notation import as_in
 
-MARKERS = ("_success", "_error", "_error_code", "_error_step")
+MARKERS = ("_success", "_remembered", "_error", "_error_code", "_error_step")
 Cells = dict[str, Any]
 Diverted = Counter[tuple[str, str]]
 """How many values were meant for the first column and went to the second."""

@@ -10,6 +10,7 @@ from chainstay.errors import Code
 from chainstay.flow.connection import Connection
 from chainstay.flow.fields import Condition, Duration, Names, Spec, Text
 
+Effect = Literal["none", "tools", "any"]
 TABLE_OUTPUTS = ("rows", "succeeded", "failed", "skipped", "remembered")
 """The keys of the output of a step with `for_each`."""
 _ROW_FIELDS = {"concurrency", "where", "mode", "into", "overwrite", "first_only", "include_failed"}
@@ -50,7 +51,15 @@ class Step(Spec):
     """The fields of every step."""
 
     activity: ClassVar[str]
-    """The name of its Temporal activity, and for a built-in type the module in `chainstay.activities`."""
+    """The name of its Temporal activity."""
+    effect: ClassVar[Effect] = "any"
+    """What it may change outside the run: nothing, whatever its MCP tools do, or anything."""
+    faked: ClassVar[bool] = False
+    """`FlowTester` gives its output in place of making its call."""
+    reads_files: ClassVar[bool] = False
+    """Its answer depends on a file, so `retry --reload` asks again."""
+    default_timeout: ClassVar[float | None] = None
+    """The seconds that one call may take, if neither the step nor its connection says."""
     outputs: ClassVar[tuple[str, ...] | None] = None
     """The keys of one call's output, to which `check` holds the templates that read it. None if they are not known."""
     instant: ClassVar[bool] = False
@@ -105,6 +114,17 @@ class Step(Spec):
         """The keys of the step's output when it succeeds, or None if only a run can tell."""
         return self.outputs
 
+    def may_write(self) -> bool:
+        return self.effect != "none"
+
+    def target(self) -> str:
+        """What it calls, as written. History shows it, and a step that is renamed is recognised by it."""
+        return ""
+
+    def time_limit(self) -> float | None:
+        """The seconds that one attempt may take, unless that is its connection's to say."""
+        return self.timeout or self.default_timeout
+
     def value(self, output: Any) -> Any:
         """The part of its output that `select`, `repeat` and rows work on."""
         return output["result"]
@@ -154,7 +174,9 @@ class CallStep(Step):
     first_only: bool = False
     """Make one call, with the first row as `row`, and map it onto the whole table."""
     once: str | None = None
-    """A key. A call whose key has succeeded before, in any run of this flow and step, is not made again."""
+    """A key. A call whose key has succeeded before, in any run of this step against this system, is not made again."""
+    fail_when: Condition | None = None
+    """Sees `result` and `text`. When true, the call failed with `tool_error` and had no effect."""
     include_failed: bool = False
     """Call rows that failed in an earlier step too."""
     repeat: Repeat | None = None
@@ -180,6 +202,7 @@ class CallStep(Step):
         yield "for_each", self.for_each, ()
         yield "where", self.where, row
         yield "once", self.once, row
+        yield "fail_when", self.fail_when, (*self.call_names(), "result", "text")
         if self.repeat:
             yield "repeat", {"until": self.repeat.until}, (*self.call_names(), "result", "output")
 

@@ -10,7 +10,7 @@ from chainstay.nodes.script import Script
 from chainstay.nodes.sub_flow import SubFlow
 
 _KINDS = {"flow": "flow", "javascript": "script", "url": "http"}
-_TOOL_FIELDS = {"id", "type", "name", "timeout", "retry", "select"}
+_TOOL_FIELDS = {"id", "type", "name", "timeout", "retry", "select", "fail_when"}
 
 
 class Described(Step):
@@ -64,7 +64,7 @@ class Agent(ClaudeStep):
     Output: `text`, `data`, `events`, `raw`, `tool_calls`, `usage`, `model` and `stop_reason`.
     """
 
-    activity = "agent"
+    activity = "chainstay.agent"
     outputs = ("text", "data", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
     default_timeout = 600
     verbatim = ("tools", "output_schema")
@@ -118,4 +118,12 @@ class Agent(ClaudeStep):
         if tool is None:
             return super().part(name)
         policy = tool if "retry" in tool.model_fields_set else self
-        return ToolCall(id=self.id, owner=self, tool=tool, retry=policy.retry, timeout=tool.timeout, select=tool.select)
+        return ToolCall(
+            id=self.id,
+            owner=self,
+            tool=tool,
+            retry=policy.retry,
+            timeout=tool.timeout,
+            select=tool.select,
+            fail_when=tool.fail_when,
+        )

@@ -7,7 +7,7 @@ from chainstay.nodes.base.message_step import MessageStep
 class Approval(MessageStep):
     """Waits for a person; a denial fails the step with `denied`. Output: `approved`, `by` and `reason`."""
 
-    activity = "approval"
+    activity = "chainstay.approval"
     outputs = ("approved", "by", "reason")
     verbatim = ("notify",)
 

@@ -6,6 +6,6 @@ from chainstay.nodes.base.message_step import MessageStep
 class Fail(MessageStep):
     """Fails with the code `failed`."""
 
-    activity = "fail"
+    activity = "chainstay.fail"
 
     type: Literal["fail"] = "fail"

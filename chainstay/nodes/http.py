@@ -2,12 +2,17 @@ from typing import Any, Literal
 
 from chainstay.flow.fields import Text
 from chainstay.flow.step import CallStep
+from chainstay.secrets.finding import server_of
+
+READ_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class Http(CallStep):
     """Makes an HTTP request, for 30 s unless `timeout` says otherwise. Output: `status`, `headers` and `body`."""
 
-    activity = "http"
+    activity = "chainstay.http"
+    faked = True
+    default_timeout = 30
     outputs = ("status", "headers", "body")
 
     type: Literal["http"] = "http"
@@ -21,6 +26,14 @@ class Http(CallStep):
     """Text is sent as it is, and anything else as JSON."""
     accept_errors: bool = False
     """Give a 4xx or 5xx answer as output instead of failing."""
+    system: Text | None = None
+    """What the server stands for, such as `production`. `once` keys belong to it; by default, to the URL's host."""
+
+    def may_write(self) -> bool:
+        return self.method.upper() not in READ_METHODS
+
+    def target(self) -> str:
+        return f"{self.method.upper()} {server_of({'url': self.url}, ('url',))}"
 
     def value(self, output: Any) -> Any:
         return output["body"]

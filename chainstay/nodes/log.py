@@ -6,7 +6,7 @@ from chainstay.nodes.base.message_step import MessageStep
 class Log(MessageStep):
     """Shows a message to whoever watches the run, and in the worker's log. Output: `message`."""
 
-    activity = "log"
+    activity = "chainstay.log"
     outputs = ("message",)
 
     type: Literal["log"] = "log"

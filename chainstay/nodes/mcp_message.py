@@ -88,3 +88,12 @@ class McpMessage(ClaudeStep):
         if isinstance(self.servers, list):
             check_distinct([server.name for server in self.servers], "servers")
         return self
+
+    def target(self) -> str:
+        names = [server.name for server in self.servers] if isinstance(self.servers, list) else []
+        return f"{super().target()}{' with ' * bool(names)}{', '.join(names)}"
+
+    def time_limit(self) -> float:
+        """Through the connector, one call is a whole conversation."""
+        through_connector = self.via == "connector" or (self.via is None and not self.connections)
+        return self.request_timeout * (self.max_steps if through_connector and isinstance(self.max_steps, int) else 1)

@@ -6,7 +6,9 @@ from chainstay.nodes.base.mcp_step import McpStep
 class McpPrompt(McpStep):
     """Gets one of a server's prompts. Output: `result` (its `messages` and `description`) and their `text`."""
 
-    activity = "mcp_prompt"
+    activity = "chainstay.mcp_prompt"
+    effect = "none"
+    faked = True
     outputs = ("result", "text")
 
     type: Literal["mcp_prompt"] = "mcp_prompt"
@@ -14,3 +16,6 @@ class McpPrompt(McpStep):
     """The prompt's name."""
     arguments: dict[str, Any] = {}
     """Sent as text; a null is left out."""
+
+    def called(self) -> str:
+        return f"prompts/get {self.prompt}"

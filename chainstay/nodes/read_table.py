@@ -7,7 +7,9 @@ from chainstay.flow.step import Step
 class ReadTable(Step):
     """Reads a CSV, TSV, xlsx, JSON or JSON Lines file. Output: `rows`."""
 
-    activity = "read_table"
+    activity = "chainstay.read_table"
+    effect = "none"
+    reads_files = True
     outputs = ("rows",)
 
     type: Literal["read_table"] = "read_table"

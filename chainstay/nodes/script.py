@@ -2,13 +2,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from chainstay import limits
 from chainstay.flow.step import CallStep
 
 
 class Script(CallStep):
     """Runs JavaScript with no I/O, for 10 s unless `timeout` says otherwise. Output: `result`."""
 
-    activity = "script"
+    activity = "chainstay.script"
+    effect = "none"
+    default_timeout = limits.SCRIPT_SECONDS
     outputs = ("result",)
     verbatim = ("javascript",)
 

@@ -7,7 +7,8 @@ from chainstay.flow.step import CallStep
 class SetValues(CallStep):
     """Names values, or with `for_each` sets columns. Output: the values."""
 
-    activity = "set_values"
+    activity = "chainstay.set_values"
+    effect = "none"
     instant = True
 
     type: Literal["set"] = "set"

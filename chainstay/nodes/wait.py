@@ -9,7 +9,8 @@ from chainstay.flow.step import Step
 class Wait(Step):
     """Waits on a durable timer. Output: `seconds`."""
 
-    activity = "wait"
+    activity = "chainstay.wait"
+    effect = "none"
     outputs = ("seconds",)
     instant = True
 

@@ -6,7 +6,7 @@ from chainstay.flow.step import Step
 class WriteTable(Step):
     """Writes a CSV, TSV, xlsx, JSON or JSON Lines file, atomically. Output: `path`."""
 
-    activity = "write_table"
+    activity = "chainstay.write_table"
     outputs = ("path",)
 
     type: Literal["write_table"] = "write_table"

@@ -1,17 +1,10 @@
 """What Temporal's list of workflows says about runs. It needs no worker, and may be a moment behind."""
 
-import json
-from collections.abc import AsyncIterator
-
 from temporalio.client import Client, WorkflowExecution
 
+from chainstay.clients.temporal import open_on
 from chainstay.protocol.messages import Run
 from chainstay.runs.handle import read_record
-
-
-def open_on(client: Client, task_queue: str) -> AsyncIterator[WorkflowExecution]:
-    queue = json.dumps(task_queue, ensure_ascii=False)
-    return client.list_workflows(f"ExecutionStatus = 'Running' AND TaskQueue = {queue}")
 
 
 async def run_of(found: WorkflowExecution) -> Run | None:

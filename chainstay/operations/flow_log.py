@@ -47,7 +47,7 @@ class FlowLog:
                 level, message = logging.INFO, f"Serving {name} from {path.name}."
             except ChainstayError as error:
                 level, message = logging.ERROR, f"Not serving {path.name}:\n{error.message}"
-            self._files[path] = (loaded.stamp, message)
+            self._files[path] = (loaded.signature, message)
             if before.pop(path, None) != self._files[path]:
                 log.log(level, "%s", message)
         for path in before:

@@ -11,13 +11,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from temporalio.client import Client, WorkflowExecution
-from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.engine.launches import launch_key, state_key
+from chainstay.clients.temporal import describe
 from chainstay.operations.executions import run_of
+from chainstay.protocol.messages import launch_key, state_key
+from chainstay.storage import once_keys
 from chainstay.storage.blobs import Blobs, run_folder
 from chainstay.storage.journal import generation_of
-from chainstay.storage.namespace_marker import STAMP, stamp_name
+from chainstay.storage.namespace_marker import MARKER, marker_name
 
 GRACE_SECONDS = 3600.0
 """A launch is stored before its workflow starts, and the list of workflows lags. Neither takes this long."""
@@ -27,6 +28,8 @@ _ENDING_SECONDS = 60.0
 
 @dataclass
 class Folder:
+    """One run's journal, or the large payloads of one id."""
+
     path: str
     blobs: int = 0
     bytes: int = 0
@@ -52,6 +55,8 @@ class Folder:
 
 @dataclass
 class Pruned:
+    """What was removed, or would be."""
+
     runs: list[str] = field(default_factory=list)
     blobs: int = 0
     bytes: int = 0
@@ -64,6 +69,8 @@ async def prune(client: Client, blobs: Blobs, *, dry_run: bool = False) -> Prune
 
 
 class _Pruner:
+    """One look through the store, held against what Temporal knows."""
+
     def __init__(self, client: Client, blobs: Blobs) -> None:
         self._client = client
         self._blobs = blobs
@@ -75,23 +82,24 @@ class _Pruner:
     async def run(self, *, dry_run: bool) -> Pruned:
         # The store is read before Temporal, so that whatever starts meanwhile is either known or not seen at all.
         folders = await self._survey("runs")
-        stamp = await stamp_name(self._client)
+        marker = await marker_name(self._client)
         async for found in self._client.list_workflows():
             await self._retain(found)
         async for schedule in await self._client.list_schedules():
             self._ids.add(schedule.id)
         journals = [folder for folder in folders if not folder.is_payloads]
-        ours = [folder for folder in journals if {name for name in folder.names if name.startswith(STAMP)} == {stamp}]
+        ours = [folder for folder in journals if {name for name in folder.names if name.startswith(MARKER)} == {marker}]
         payloads = {folder.path.rpartition("/")[0]: folder for folder in folders if folder.is_payloads}
-        gone = [folder for folder in ours if await self._is_forgotten(folder, stamp, payloads)]
+        gone = [folder for folder in ours if await self._is_forgotten(folder, marker, payloads)]
         doomed = [*await self._payloads_of(gone, journals, list(payloads.values())), *gone]
         pruned = Pruned(others=len(journals) - len(ours))
         for folder in doomed:
-            if dry_run or await self._remove(folder, "owner" if folder.is_payloads else stamp):
+            if dry_run or await self._remove(folder, "owner" if folder.is_payloads else marker):
                 pruned.runs += [] if folder.is_payloads else [folder.owner]
                 pruned.blobs += folder.blobs
                 pruned.bytes += folder.bytes
         if not dry_run:
+            await self._prune_once_jobs()
             await asyncio.to_thread(self._blobs.remove_empty_folders, "runs", self._quiet_since)
         return pruned
 
@@ -116,9 +124,9 @@ class _Pruner:
         self._ids.add(found.id)
         self._needed.add(run.root if run else run_folder(found.id))
 
-    async def _is_forgotten(self, journal: Folder, stamp: str, payloads: dict[str, Folder]) -> bool:
+    async def _is_forgotten(self, journal: Folder, marker: str, payloads: dict[str, Folder]) -> bool:
         parent = journal.path.rpartition("/")[0]
-        if self._needed & {journal.path, parent} or not await self._read_owner(journal, stamp):
+        if self._needed & {journal.path, parent} or not await self._read_owner(journal, marker):
             return False
         family = _family(journal.owner)
         for name in family:
@@ -151,11 +159,18 @@ class _Pruner:
 
     async def _look_up(self, workflow_id: str) -> None:
         """Unlike the list, this is never behind."""
-        try:
-            await self._retain(await self._client.get_workflow_handle(workflow_id).describe())
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
+        if found := await describe(self._client, workflow_id):
+            await self._retain(found)
+
+    async def _prune_once_jobs(self) -> None:
+        """The journal of a job under a `once` key goes once the key has succeeded and its last run is pruned."""
+        for name in await self._blobs.names(once_keys.JOBS):
+            journal = f"{once_keys.JOBS}/{name}"
+            owner: list[str] | None = await self._blobs.load_if_there(f"{journal}/{once_keys.OWNER}")
+            if owner and not await self._blobs.names(owner[1]):
+                record = await once_keys.read(self._blobs, owner[0])
+                if record and "output" in record:
+                    await self._blobs.delete_folder(journal, last=once_keys.OWNER)
 
     async def _remove(self, folder: Folder, label: str) -> bool:
         if [each.written for each in await self._survey(folder.path)] != [folder.written]:

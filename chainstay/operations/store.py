@@ -7,15 +7,15 @@ it lasts while they are all down. Every later worker must find that probe.
 import secrets
 from contextlib import suppress
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.engine.launches import launch_key
+from chainstay.clients.temporal import describe_open, open_on
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
-from chainstay.operations.executions import open_on, run_of
+from chainstay.operations.executions import run_of
+from chainstay.protocol.messages import launch_key
 from chainstay.protocol.record import Message
 from chainstay.storage.blobs import Blobs, MissingBlobError
 from chainstay.storage.cipher import LockedError
@@ -25,6 +25,8 @@ _MOVING = "To leave the old {} behind on purpose, stop those workers and start o
 
 
 class _Marker(Message):
+    """What the marker workflow's memo holds."""
+
     probes: str
     """A folder with one blob for each key that a worker has written with."""
     location: str
@@ -57,14 +59,8 @@ async def check_store(client: Client, runtime: Runtime, task_queue: str, *, new_
 
 
 async def _read(client: Client, task_queue: str) -> _Marker | None:
-    try:
-        found = await client.get_workflow_handle(f"{MARKER}/{task_queue}").describe()
-    except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
-            return None
-        raise
-    running = found.status == WorkflowExecutionStatus.RUNNING
-    return await found.memo_value(MARKER, type_hint=_Marker) if running else None
+    found = await describe_open(client, f"{MARKER}/{task_queue}")
+    return await found.memo_value(MARKER, type_hint=_Marker) if found else None
 
 
 async def _mark(
@@ -83,7 +79,7 @@ async def _mark(
 async def _leave_probe(blobs: Blobs, marker: _Marker) -> None:
     key = f"{marker.probes}/{blobs.cipher.fingerprint}"
     try:
-        await blobs.put(key, b"probe", durable=True)
+        await blobs.put(key, b"probe")
     except MissingBlobError:
         message = f"The bucket of the blob store {blobs.location} does not exist. Create it, or set CHAINSTAY_BLOBS."
         raise ChainstayError("invalid_input", message) from None

@@ -2,8 +2,6 @@
 
 from chainstay.protocol.record import Message
 
-CLAUDE_TURN = "claude_turn"
-CLAUDE_TOOL = "claude_tool"
 PLACE = "conversation"
 """The scope entry that holds a `Place`. The output of the turn's Nth call is the entry `conversation.N`."""
 
@@ -36,5 +34,7 @@ class Next(Message):
 
     calls: dict[str, list[int]] = {}
     """For each part of the step, the positions of the calls that it runs."""
+    targets: dict[str, str] = {}
+    """For each of those parts, its tool and connection, as history shows them."""
     answer: str | None = None
     """The blob that holds the step's output."""

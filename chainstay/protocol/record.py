@@ -11,6 +11,10 @@ WaitKind = Literal["approval", "outcome_unknown", "question", "login"]
 
 RUN_MEMO = "chainstay"
 STEP_MEMO = "chainstay.step."
+WITNESS_MEMO = "chainstay.witness"
+"""Names the blob that the run synced last, so that a retry notices a store that has been rolled back."""
+PAUSED_MEMO = "chainstay.paused"
+"""Is there while a pause holds the run, so that `unpause` finds it."""
 
 
 class Message(BaseModel):
@@ -20,6 +24,8 @@ class Message(BaseModel):
 
 
 class Failure(Message):
+    """Why a call, a step or a run failed."""
+
     code: str
     message: str
     step: str = ""
@@ -37,6 +43,10 @@ class Wait(Message):
     """How many calls it covers."""
     calls: list[dict[str, Any]] = []
     """The first few of them."""
+    rows: list[tuple[int, int]] = []
+    """The first and last number of each stretch of rows that it covers. Empty if it has no rows, or too many."""
+    follows: str | None = None
+    """The wait that had these rows too, before a decision took some of the others. Its deadline still applies."""
     answer_schema: dict[str, Any] | None = None
     deadline: float | None = None
     """Seconds from the start of the wait until it is denied."""
@@ -48,12 +58,26 @@ class Wait(Message):
 
 
 class Counts(Message):
+    """How a table's rows ended."""
+
     succeeded: int = 0
     failed: int = 0
     skipped: int = 0
+    remembered: int = 0
+    """How many of the successes came from `once`, with no call."""
+    failed_inside: int = 0
+    """How many of the failures are rows of sub-flows that went on without them."""
     errors: dict[str, int] = {}
     """Failed rows by error code."""
     first_error: str = ""
+
+    def __add__(self, other: "Counts") -> "Counts":
+        numbers = ("succeeded", "failed", "skipped", "remembered", "failed_inside")
+        return Counts(
+            **{name: getattr(self, name) + getattr(other, name) for name in numbers},
+            errors=add_counts(self.errors, other.errors),
+            first_error=self.first_error or other.first_error,
+        )
 
 
 class Preview(Message):
@@ -71,6 +95,8 @@ class Preview(Message):
 
 
 class StepRecord(Message):
+    """How far one step has come."""
+
     status: StepStatus = "pending"
     name: str = ""
     position: int = 0
@@ -86,6 +112,8 @@ class StepRecord(Message):
 
 
 class Record(Message):
+    """A run, as people and scripts see it."""
+
     id: str
     flow: str
     status: Status = "running"
@@ -93,6 +121,8 @@ class Record(Message):
     error: Failure | None = None
     steps: dict[str, StepRecord] = {}
     waiting: list[Wait] = []
+    held: str | None = None
+    """Why it cannot go on for now, such as an outage of the blob store."""
     usage: Usage = {}
     started_at: str = ""
 

@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
-from chainstay.json_values import loads
-from chainstay.protocol.messages import Notice, Run
+from chainstay.errors import ChainstayError
+from chainstay.protocol.messages import Run, launch_key
+from chainstay.protocol.state import Notice
 from chainstay.storage.blobs import Blobs
-from chainstay.storage.journal import PAGE, Entry, latest
+from chainstay.storage.entries import Entry
+from chainstay.storage.journal import PAGE, generation_of, read_page
 
 _OUTCOMES = {
     "ok": "succeeded",
@@ -18,6 +20,7 @@ _OUTCOMES = {
     "question": "awaiting_answer",
     "sending": "outcome_unknown",
     "doubt": "outcome_unknown",
+    "confirming": "outcome_unknown",
 }
 
 
@@ -26,24 +29,46 @@ async def audit(blobs: Blobs, run: Run, *, waiting: bool = False) -> AsyncIterat
 
     With `waiting`, only the calls that wait for a person.
     """
-    keys = await blobs.keys(run.journal)
-    pages = [list(group) for _, group in groupby((k for k in keys if PAGE in k), lambda k: k.rpartition("/")[0])]
-    parts: list[tuple[float, dict[str, Any] | list[list[str]]]] = []
-    for _, group in groupby(pages, lambda page: page[0].rpartition(PAGE)[0]):
+    if not await blobs.exists(launch_key(run.journal, run.generation)):
+        raise ChainstayError(
+            "storage",
+            f"The blob store {blobs.location} does not have the calls of {run.id}. Set CHAINSTAY_HOME or "
+            "CHAINSTAY_BLOBS as they were for the run.",
+        )
+    async for line in _lines(blobs, run.journal, None, waiting=waiting):
+        yield line
+
+
+async def _lines(blobs: Blobs, journal: str, generation: int | None, *, waiting: bool) -> AsyncIterator[dict[str, Any]]:
+    keys = await blobs.keys(journal)
+    folders = dict.fromkeys(key.rpartition("/")[0] for key in keys if PAGE in key)
+    wanted = (folder for folder in folders if generation in (None, generation_of(folder.rpartition("/")[2])))
+    parts: list[tuple[float, dict[str, Any] | list[str]]] = []
+    for _, group in groupby(wanted, lambda folder: folder.rpartition(PAGE)[0]):
         unit = list(group)
-        parts.append((loads(await blobs.get(unit[0][-1]))["at"], unit))
-    for content in await blobs.get_all([key for key in keys if "/decisions/" in key and not waiting]):
-        notice = Notice.model_validate_json(content)
-        parts.append((notice.at, _decision(notice)))
+        parts.append(((await read_page(blobs, unit[0])).about.get("at", 0), unit))
+    for notice in await blobs.load_all(
+        [key for key in keys if "/decisions/" in key and not waiting], Notice.model_validate_json
+    ):
+        if generation in (None, notice.run.generation):
+            parts.append((notice.at, _decision(notice)))
+    seen: set[tuple[str, int]] = set()
     for _, part in sorted(parts, key=lambda each: each[0]):
         if isinstance(part, dict):
             yield part
             continue
-        for page in part:
-            segments = [loads(content) for content in await blobs.get_all(page)]
-            for _, entry in sorted(latest(entry for each in segments for entry in each["entries"]).items()):
+        for folder in part:
+            page = await read_page(blobs, folder)
+            for _, entry in sorted(page.entries.items()):
                 if _is_a_call(entry) and ("wait" in entry or not waiting):
-                    yield _call(segments[0], entry)
+                    yield _call(page.about, entry)
+                # A sub-flow or agent under a `once` key has its calls in the key's journal.
+                if "shared" in entry and "at" in entry and not entry.get("kept"):
+                    inner, attempt = entry["shared"]
+                    if (inner, attempt) not in seen:
+                        seen.add((inner, attempt))
+                        async for line in _lines(blobs, inner, attempt, waiting=waiting):
+                            yield line
 
 
 def _is_a_call(entry: Entry) -> bool:
@@ -66,6 +91,7 @@ def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
         "arguments": request.get("arguments"),
         "outcome": "remembered" if entry.get("remembered") else "withheld" if entry.get("withheld") else outcome,
         "error": error.get("message"),
+        "confirmed": "confirmed" in entry,
         "attempts": entry.get("attempts", 0),
         "time": _time(entry.get("at", about["at"])),
         "seconds": entry.get("seconds"),

@@ -16,15 +16,17 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.engine.launches import launch_key, prepare_launch, save_launch
+from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow.model import Flow
-from chainstay.protocol.messages import Header, Launch, Options
+from chainstay.protocol.messages import FORMAT, Header, Options
 from chainstay.protocol.record import RUN_MEMO, Record
 from chainstay.runs.handle import RunHandle, as_temporal_sees, read_record
+from chainstay.runs.retry import RetryPlan, plan_retry
+from chainstay.runs.used_ids import refuse_if_different, refuse_if_forgotten
 from chainstay.storage.cipher import LockedError
-from chainstay.storage.namespace_marker import stamp
+from chainstay.storage.namespace_marker import mark_journal
 from chainstay.worker import ChainstayPlugin
 
 TASK_TIMEOUT = timedelta(seconds=7)
@@ -62,46 +64,57 @@ class Runs:
         options: Options | None = None,
     ) -> RunHandle:
         """Starts a flow. An id that has been used gives that run, whatever its state, and starts nothing.
+        It raises if that run has other rows or another input.
 
         A name alone is looked up by the workers. With rows or options the flow is read here, and reaches the workers
         through the blob store.
         """
         name = flow if isinstance(flow, str) else flow.name
         handle = self.get(id or new_run_id(name))
+        rows = rows if rows is None or limit is None else islice(rows, limit)
         if id and await handle.exists():
+            if run := (await handle.view()).run:
+                await refuse_if_different(self.runtime, run, input, rows)
             return handle
+        if id:
+            try:
+                await refuse_if_forgotten(self.client, self.runtime, id)
+            except ChainstayError:
+                if await handle.exists():  # Someone else has started it just now.
+                    return handle
+                raise
         arguments = [input]
-        header = Header(record=Record(id=handle.id, flow=name))
+        header = Header(record=Record(id=handle.id, flow=name), format=FORMAT)
         if isinstance(flow, Flow) or rows is not None or options:
             find = (lambda: flow) if isinstance(flow, Flow) else partial(self.runtime.catalog.named, flow)
-            rows = rows if rows is None or limit is None else islice(rows, limit)
             launch = await prepare_launch(self.runtime, find, handle.id, secrets.token_hex(8), input, rows, options)
-            await stamp(self.client, self.runtime.blobs, launch.run.journal, handle.id)
-            arguments = [None, await save_launch(self.runtime, launch)]
+            await mark_journal(self.client, self.runtime.blobs, launch.run.journal, handle.id)
+            arguments = [None, await save_launch(self.runtime.blobs, launch)]
             header.run = launch.run
         queue = task_queue or self.runtime.settings.task_queue
         handle.started = await self._start(header, arguments, queue, WorkflowIDReusePolicy.REJECT_DUPLICATE)
         return handle
 
-    async def retry(self, run_id: str, **changes: Any) -> RunHandle:
-        """Starts a new execution of an ended run, which redoes only what failed. `changes` are `Options` fields."""
+    async def plan_retry(
+        self, run_id: str, *, reload: bool = False, from_step: str | None = None, **changes: Any
+    ) -> RetryPlan:
+        """What `retry` would keep and redo. It raises what `retry` would."""
+        return await plan_retry(
+            self.runtime, await self.get(run_id).view(), reload=reload, from_step=from_step, **changes
+        )
+
+    async def retry(self, run_id: str, plan: RetryPlan | None = None, **how: Any) -> RunHandle:
+        """Starts a new execution of an ended run, which redoes only what failed.
+
+        `reload=True` takes the flow from its file again, and `from_step` redoes that step and what follows. The other
+        keywords are `Options` fields.
+        """
         handle = self.get(run_id)
-        view = await handle.view()
-        if not view.ended:
-            raise ChainstayError(
-                "invalid_input", f"{run_id} is still {view.record.status}. Retry it once it has ended."
-            )
-        if view.run is None:
-            raise ChainstayError("invalid_input", f"{run_id} ended before its first step. Start a new run.")
-        if view.run.options.depth:
-            raise ChainstayError("invalid_input", f"{run_id} is a sub-flow. Retry {run_id.partition('/')[0]}.")
-        content = await self.runtime.blobs.get(launch_key(view.run.journal, view.run.generation))
-        launch = Launch.model_validate_json(content)
-        options = view.run.options.model_copy(update={"unknown": "keep", "approved_by": None, **changes})
-        launch.run = view.run.model_copy(update={"generation": view.run.generation + 1, "options": options})
-        arguments = [None, await save_launch(self.runtime, launch)]
-        header = Header(record=Record(id=run_id, flow=view.record.flow), run=launch.run)
-        handle.started = await self._start(header, arguments, view.task_queue, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
+        launch = await (plan or await self.plan_retry(run_id, **how)).stored(self.runtime)
+        arguments = [None, await save_launch(self.runtime.blobs, launch)]
+        header = Header(record=Record(id=run_id, flow=launch.run.flow), run=launch.run, format=FORMAT)
+        queue = (await handle.view()).task_queue
+        handle.started = await self._start(header, arguments, queue, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
         return handle
 
     async def recent(self) -> AsyncIterator[Record]:

@@ -4,24 +4,27 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, cast
 
+from cachetools import LRUCache
 from temporalio.api.common.v1 import WorkflowExecution as Execution
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.clients.temporal import describe
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.step import CallStep
 from chainstay.json_values import dumps
 from chainstay.protocol import decisions
 from chainstay.protocol.decisions import Decision
-from chainstay.protocol.messages import Header, Run, Value
-from chainstay.protocol.record import RUN_MEMO, STEP_MEMO, Failure, Record, Status, StepRecord, Wait
+from chainstay.protocol.messages import Header, Overflow, Run, Value
+from chainstay.protocol.record import RUN_MEMO, STEP_MEMO, WITNESS_MEMO, Failure, Record, Status, StepRecord, Wait
 from chainstay.storage import result_pages
+from chainstay.storage.blobs import StoreError
 from chainstay.storage.journal import generation_folder
 from chainstay.storage.live_output import Line, LiveOutputReader
 from chainstay.storage.values import Table
@@ -43,6 +46,8 @@ class View:
     task_queue: str
     behind: bool = False
     """Something has happened, such as a decision or a deadline, that no worker has acted on yet."""
+    witnesses: list[str] = field(default_factory=list)
+    """The blobs that it synced last. A store that lacks one has been rolled back."""
 
     @property
     def ended(self) -> bool:
@@ -70,13 +75,15 @@ def as_temporal_sees(found: WorkflowExecution, written: Record | None = None) ->
     closed = found.status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
     if closed and found.status and record.status in ("running", "waiting"):  # It had no chance to say so itself.
         how = found.status.name.lower().replace("_", " ")
-        record.status, record.waiting = _ENDINGS.get(how, "cancelled"), []
+        record.status, record.waiting, record.held = _ENDINGS.get(how, "cancelled"), [], None
         if record.status != "completed":
             record.error = Failure(code="cancelled", message=f"The run was ended from outside: {how}.")
     return record
 
 
 class RunHandle:
+    """Looks at one run, and settles what it waits for."""
+
     def __init__(self, client: Client, runtime: Runtime, run_id: str) -> None:
         self.id = run_id
         self.started = False
@@ -84,32 +91,29 @@ class RunHandle:
         self._client = client
         self._runtime = runtime
         self._workflow = client.get_workflow_handle(run_id)
+        self._overflows: LRUCache[str, Overflow] = LRUCache(200)
 
     async def exists(self) -> bool:
-        try:
-            await self._workflow.describe()
-        except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:
-                return False
-            raise
-        return True
+        return await describe(self._client, self.id) is not None
 
     async def view(self) -> View:
-        try:
-            found = await self._workflow.describe()
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            raise ChainstayError(
-                "invalid_input", f"There is no run {self.id!r}. `chainstay runs` lists them."
-            ) from None
+        if (found := await describe(self._client, self.id)) is None:
+            raise ChainstayError("invalid_input", f"There is no run {self.id!r}. `chainstay runs` lists them.")
         record, header = await read_record(found)
         memo = await found.memo()
-        steps = {key.removeprefix(STEP_MEMO): StepRecord(**memo[key]) for key in memo if key.startswith(STEP_MEMO)}
+        steps = await self._overflown(header, record)
+        steps |= {
+            key.removeprefix(STEP_MEMO): StepRecord(**step)
+            for key, step in memo.items()
+            if key.startswith(STEP_MEMO) and step is not None
+        }
         record.steps = dict(sorted(steps.items(), key=lambda item: item[1].position))
+        witnesses = [memo.get(WITNESS_MEMO)]
         for pending in found.raw_description.pending_activities:
             for progress in await self._client.data_converter.decode(pending.heartbeat_details.payloads):
                 if isinstance(progress, dict) and progress.get("step") in steps:
+                    witnesses.append(progress.pop("mark", {}).get("newest"))
+                    record.held = record.held or progress.pop("held", None)
                     steps[progress.pop("step")].progress = progress
         behind = found.raw_description.HasField("pending_workflow_task")
         if behind and record.waiting and (decided := await self._unheard_decisions(found.run_id)):
@@ -120,7 +124,7 @@ class RunHandle:
         for step in steps.values():
             if step.status == "running" and record.status not in ("running", "waiting"):
                 step.status = "cancelled"
-        return View(record, header.run, header.output, found.task_queue, behind)
+        return View(record, header.run, header.output, found.task_queue, behind, [*filter(None, witnesses)])
 
     async def follow(self) -> AsyncGenerator[tuple[View, list[Line]], None]:
         """The run as it goes, with what it has said since the last time, from its start until it ends."""
@@ -177,7 +181,7 @@ class RunHandle:
         """The rows of a step in any state; by default, of the last step that has reached a table."""
         if view.run is None:
             return None
-        run, steps = view.run, (await self._runtime.recorded(view.run)).steps
+        run, steps = view.run, (await self._runtime.definitions.of(view.run)).steps
         if step is not None and step not in steps:
             raise ChainstayError("invalid_input", f"There is no step {step!r}. {suggest(step, steps, 'steps')}")
         for name in [step] if step else reversed(list(view.record.steps or steps)):
@@ -188,18 +192,37 @@ class RunHandle:
                 folder = generation_folder(run, name, generation)
                 if (source := await result_pages.read_source(self._runtime.blobs, folder)) is not None:
                     return await result_pages.rows_so_far(
-                        self._runtime.values(run), cast(CallStep, spec), folder, source
+                        self._runtime.values(run), cast(CallStep, spec), folder, source.table
                     )
         return None
 
     async def decide(self, decision: Decision) -> Wait:
         """Settles one wait. It needs no worker: the run acts on it when one is up."""
         wait, checked = decisions.match(decision, (await self.view()).record.waiting)
-        await self._workflow.signal("decide", checked)
+        await self._workflow.signal("decide", decisions.with_checked_answer(wait, checked))
         return wait
 
     async def cancel(self) -> None:
         await self._workflow.cancel()
+
+    async def _overflown(self, header: Header, record: Record) -> dict[str, StepRecord]:
+        """The steps that did not fit in the memo. It also gives the record its waits whole."""
+        steps: dict[str, StepRecord] = {}
+        key = header.overflow
+        while key:
+            if key not in self._overflows:
+                try:
+                    self._overflows[key] = await self._runtime.blobs.load(key, Overflow.model_validate_json)
+                except StoreError:
+                    if record.held:  # The record says that the store is away, which is what matters now.
+                        break
+                    raise
+            overflow = self._overflows[key]
+            if key == header.overflow and header.waits_cut and record.waiting and not record.held:
+                record.waiting = [wait.model_copy() for wait in overflow.waiting]
+            steps = {name: step.model_copy() for name, step in overflow.steps.items() if name not in steps} | steps
+            key = overflow.previous
+        return steps
 
     async def _unheard_decisions(self, execution: str) -> list[Any]:
         """The waits that have been decided since a worker last wrote the memo."""

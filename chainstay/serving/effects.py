@@ -9,14 +9,10 @@ from chainstay.flow.connection import Connection
 from chainstay.flow.model import Flow
 from chainstay.flow.step import Step
 from chainstay.nodes.agent import Agent
-from chainstay.nodes.http import Http
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.templates.render import Scope, render_text, texts, uses_data
 from chainstay.templates.sandbox import ENVIRONMENT
 
-_HARMLESS = {"set", "script", "read_table", "wait", "approval", "log", "fail", "flow"}
-_MCP_READS = {"discover_tools", "mcp_resource", "mcp_prompt"}
-_TOOL_USERS = {"mcp_call", "mcp_message", "agent"}
 _PATIENCE = 5.0
 """How long a listing of the flows waits for their servers' hints."""
 
@@ -38,23 +34,20 @@ def _tool_uses(runtime: Runtime, flow: Flow, scope: Scope) -> list[tuple[Step, s
     uses = []
     flows = list(runtime.catalog.with_sub_flows(flow).values())
     for each in flows:
-        declared = runtime.catalog.connections().connections | each.connections
+        declared = runtime.catalog.declared(each).connections
         own_tools = [tool for step in each.steps if isinstance(step, Agent) for tool in step.tools]
         for step in (*each.steps, *own_tools):
-            if isinstance(step, Http):
-                if _fixed(step.method, scope).upper() not in ("GET", "HEAD", "OPTIONS"):
-                    return None
-            elif step.type not in _HARMLESS | _MCP_READS | _TOOL_USERS or getattr(step, "servers", None):
+            if (step.may_write() and step.effect != "tools") or getattr(step, "servers", None):
                 return None
             for written in step.connections_used():
-                name = _fixed(written, scope) if isinstance(written, str) else resolve.inline_name(written)
+                name = _fixed(written, scope) if isinstance(written, str) else written.inline_name
                 connection = declared.get(name) if isinstance(written, str) else written
                 if connection is None or any(uses_data(text) for _, text in texts(connection.address())):
                     return None
                 if connection.notify:  # A wait on this connection starts that flow.
                     told = runtime.catalog.with_sub_flows(runtime.catalog.named(connection.notify))
                     flows += [other for other in told.values() if other not in flows]
-                if step.type in _TOOL_USERS:
+                if step.effect == "tools":
                     uses.append((step, name, connection))
     return uses
 

@@ -1,34 +1,50 @@
-"""The blob store: a folder or S3, through one API."""
+"""The blob store: a folder or S3, through one API. A blob is on disk when `put` returns, unless told otherwise."""
 
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, S3Store
 
 from chainstay.errors import ChainstayError
-from chainstay.json_values import digest
+from chainstay.json_values import digest, loads
 from chainstay.settings import Settings
 from chainstay.storage.cipher import Cipher, LockedError
+from chainstay.storage.folder import Folder
+
+T = TypeVar("T")
 
 
 class StoreError(OSError):
-    """The store failed. No call is blamed for it: the activity is tried again."""
+    """The store failed. No call is blamed for it: the run waits until the store is back."""
 
 
-class MissingBlobError(StoreError):
-    pass
+class LostBlobError(StoreError):
+    """The store answers, but no longer has something that it was given. Waiting would not help."""
 
+
+class MissingBlobError(LostBlobError):
+    """There is no such blob."""
+
+
+class DamagedBlobError(LostBlobError):
+    """The blob is empty or cut short."""
+
+
+STORE_ERRORS = (StoreError, LockedError)
+waits_out_outage: ContextVar[Callable[[StoreError, float], bool] | None] = ContextVar("waits_out_outage", default=None)
+"""Is given a failure and the seconds since the first. While it says so, the operation is tried again."""
 
 _SMALL = 32 * 1024
-"""Writing less than this to a folder takes less time than handing it to another thread."""
-STORE_ERRORS = (StoreError, LockedError)
+"""Writing less than this to a folder, unsynced, takes less time than handing it to another thread."""
 
 
 def run_folder(run_id: str) -> str:
@@ -45,42 +61,35 @@ def _bucket(location: str) -> S3Store:
 
 
 class Blobs:
+    """Named bytes that every worker and command shares."""
+
     def __init__(self, location: str, cipher: Cipher) -> None:
         self.location = location
         self.cipher = cipher
-        self._folder = None if "://" in location else Path(location).expanduser().absolute()
+        self._folder = None if "://" in location else Folder(Path(location).expanduser().absolute())
+        # Rooted at "/", since the library insists that its root exists, and looking must not create the folder.
+        self._prefix = f"{self._folder.root}/".lstrip("/") if self._folder else ""
         with self._translated(""):
-            if self._folder:
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.store = LocalStore(self._folder, automatic_cleanup=False) if self._folder else _bucket(location)
+            self._store = LocalStore() if self._folder else _bucket(location)
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.blobs or str(settings.private_folder("blobs")), Cipher(settings.encryption_key))
+        return cls(settings.blobs or str(settings.private_folder("") / "blobs"), Cipher(settings.encryption_key))
 
-    async def put(self, key: str, content: bytes, *, durable: bool = False) -> None:
-        """`durable` waits for the disk, so that the blob outlasts a power cut."""
-        if durable and self._folder:
-            return await asyncio.to_thread(self._put_durably, self._folder, key, content)
-        if self._folder and len(content) < _SMALL:
-            return self.put_blocking(key, content)
-        with self._translated(key):
-            await obstore.put_async(self.store, key, self.cipher.seal(content))
-        return None
+    async def put(self, key: str, content: bytes, *, sync: bool = True) -> None:
+        await self._write(key, content, sync=sync, replace=True)
 
-    async def create(self, key: str, content: bytes) -> bool:
+    async def create(self, key: str, content: bytes, *, sync: bool = True) -> bool:
         """Puts the blob unless it exists, atomically."""
-        with self._translated(key):
-            try:
-                await obstore.put_async(self.store, key, self.cipher.seal(content), mode="create")
-            except AlreadyExistsError:
-                return False
-        return True
+        return await self._write(key, content, sync=sync, replace=False)
 
     async def get(self, key: str) -> bytes:
-        with self._translated(key):
-            content = await (await obstore.get_async(self.store, key)).bytes_async()
-        return self.cipher.open(content.to_bytes())
+        async def read() -> bytes:
+            if self._folder:
+                return self._folder.read(key, _SMALL) or await self._folder.in_thread(self._folder.read, key)
+            return (await (await obstore.get_async(self._store, key)).bytes_async()).to_bytes()
+
+        return self.cipher.open(await self._patiently(key, read))
 
     async def find(self, key: str) -> bytes | None:
         try:
@@ -88,72 +97,144 @@ class Blobs:
         except MissingBlobError:
             return None
 
+    async def load(self, key: str, parse: Callable[[bytes], T] = loads) -> T:
+        return self._parsed(key, await self.get(key), parse)
+
+    async def load_if_there(self, key: str, parse: Callable[[bytes], T] = loads) -> T | None:
+        content = await self.find(key)
+        return None if content is None else self._parsed(key, content, parse)
+
     async def get_all(self, keys: list[str]) -> list[bytes]:
+        if self._folder and len(keys) <= 32:
+            return [await self.get(key) for key in keys]
         found: list[bytes] = []
         for start in range(0, len(keys), 32):
             found += await asyncio.gather(*map(self.get, keys[start : start + 32]))
         return found
 
-    async def keys(self, prefix: str, *, few: bool = False) -> list[str]:
-        with self._translated(prefix):
-            listing = obstore.list(self.store, prefix)
-            return sorted(
-                meta["path"] for meta in (listing.collect() if few and self._folder else await listing.collect_async())
-            )
+    async def load_all(self, keys: list[str], parse: Callable[[bytes], T] = loads) -> list[T]:
+        return [self._parsed(key, content, parse) for key, content in zip(keys, await self.get_all(keys), strict=True)]
 
-    async def delete(self, key: str) -> None:
-        with self._translated(key):
-            await obstore.delete_async(self.store, key)
+    async def exists(self, key: str) -> bool:
+        async def look() -> object:
+            return self._folder.size(key) if self._folder else await obstore.head_async(self._store, key)
+
+        try:
+            await self._patiently(key, look)
+        except MissingBlobError:
+            return False
+        return True
+
+    async def names(self, prefix: str) -> list[str]:
+        """The blobs and folders directly in a folder, in order."""
+
+        async def look() -> list[str]:
+            if self._folder:
+                return self._folder.names(prefix)
+            found = await obstore.list_with_delimiter_async(self._store, prefix)
+            paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
+            return [path.rpartition("/")[2] for path in paths]
+
+        return sorted(await self._patiently(prefix, look))
+
+    async def keys(self, prefix: str) -> list[str]:
+        """Every blob under a folder, at any depth, in order."""
+        return sorted([key async for key, _, _ in self.walk(prefix)])
 
     async def walk(self, prefix: str) -> AsyncIterator[tuple[str, int, float]]:
         """The key, size and time of writing of each blob, without holding them all."""
         with self._translated(prefix):
-            async for batch in obstore.list(self.store, prefix, chunk_size=1000):
+            if self._folder:
+                self._folder.check_present()
+            async for batch in obstore.list(self._store, self._prefix + prefix, chunk_size=1000):
                 for meta in batch:
-                    yield meta["path"], meta["size"], meta["last_modified"].timestamp()
+                    yield meta["path"].removeprefix(self._prefix), meta["size"], meta["last_modified"].timestamp()
+
+    async def delete(self, *keys: str) -> None:
+        with suppress(MissingBlobError):
+            paths = [self._prefix + key for key in keys]
+            await self._patiently("", lambda: obstore.delete_async(self._store, paths))
 
     async def delete_folder(self, prefix: str, *, last: str) -> None:
         """The blob named `last` outlives the others, so that a removal which is cut short can be finished."""
         label = f"{prefix}/{last}"
-        for keys in ([key for key in await self.keys(prefix) if key != label], [label]):
-            with self._translated(prefix), suppress(FileNotFoundError):
-                await obstore.delete_async(self.store, keys)
+        await self.delete(*(key for key in await self.keys(prefix) if key != label))
+        await self.delete(label)
         if self._folder:
-            await asyncio.to_thread(shutil.rmtree, self._folder / prefix, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, self._folder.root / prefix, ignore_errors=True)
             with suppress(OSError):  # It is not empty.
-                (self._folder / prefix).parent.rmdir()
+                (self._folder.root / prefix).parent.rmdir()
 
     def remove_empty_folders(self, prefix: str, before: float) -> None:
         """Only those untouched since `before`: a new one is about to get its first blob. Blocks."""
         if self._folder:
-            folders = (Path(path) for path, _, files in os.walk(self._folder / prefix, topdown=False) if not files)
-            for folder in [folder for folder in folders if folder.stat().st_mtime < before]:
-                with suppress(OSError):
-                    folder.rmdir()
+            self._folder.remove_empty(prefix, before)
 
     def put_blocking(self, key: str, content: bytes) -> None:
-        with self._translated(key):
-            obstore.put(self.store, key, self.cipher.seal(content))
+        sealed, folder = self.cipher.seal(content), self._folder
+        self._patiently_blocking(
+            key, lambda: folder.write(key, sealed, True, True) if folder else obstore.put(self._store, key, sealed)
+        )
 
-    def get_blocking(self, key: str) -> bytes:
-        with self._translated(key):
-            content = obstore.get(self.store, key).bytes()
-        return self.cipher.open(content.to_bytes())
+    def load_blocking(self, key: str, parse: Callable[[bytes], T] = loads) -> T:
+        folder = self._folder
+        content = self._patiently_blocking(
+            key, lambda: folder.read(key) if folder else obstore.get(self._store, key).bytes().to_bytes()
+        )
+        return self._parsed(key, self.cipher.open(content), parse)
 
-    def _put_durably(self, folder: Path, key: str, content: bytes) -> None:
-        self.put_blocking(key, content)
-        with self._translated(key):
-            for path in (folder / key, (folder / key).parent):
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+    async def _write(self, key: str, content: bytes, *, sync: bool, replace: bool) -> bool:
+        sealed = self.cipher.seal(content)
+
+        async def write() -> bool:
+            if self._folder and (sync or len(sealed) > _SMALL):
+                return await self._folder.in_thread(self._folder.write, key, sealed, sync, replace)
+            if self._folder:
+                return self._folder.write(key, sealed, sync, replace)
+            try:
+                await obstore.put_async(self._store, key, sealed, mode="overwrite" if replace else "create")
+            except AlreadyExistsError:
+                return False
+            return True
+
+        return await self._patiently(key, write)
+
+    async def _patiently(self, key: str, operation: Callable[[], Awaitable[T]]) -> T:
+        began = time.monotonic()
+        while True:
+            try:
+                with self._translated(key):
+                    return await operation()
+            except StoreError as error:
+                await asyncio.sleep(_next_try(error, began))
+
+    def _patiently_blocking(self, key: str, operation: Callable[[], Any]) -> Any:
+        began = time.monotonic()
+        while True:
+            try:
+                with self._translated(key):
+                    return operation()
+            except StoreError as error:
+                time.sleep(_next_try(error, began))
+
+    def _parsed(self, key: str, content: bytes, parse: Callable[[bytes], T]) -> T:
+        try:
+            return parse(content)
+        except ValueError:
+            raise DamagedBlobError(
+                f"{key} in the blob store {self.location} is {'damaged' if content else 'empty'}. "
+                "Restore it from a backup."
+            ) from None
 
     @contextmanager
     def _translated(self, key: str) -> Iterator[None]:
         try:
-            yield
+            try:
+                yield
+            except FileNotFoundError:
+                if self._folder:
+                    self._folder.check_present()
+                raise
         except FileNotFoundError:
             raise MissingBlobError(
                 f"{key} is not in the blob store {self.location}. "
@@ -161,3 +242,11 @@ class Blobs:
             ) from None
         except (BaseError, OSError) as error:
             raise StoreError(f"The blob store {self.location} failed: {str(error).splitlines()[0]}") from None
+
+
+def _next_try(error: StoreError, began: float) -> float:
+    """The seconds until a failed operation is tried again. Raises the error if it is not to be."""
+    waited, goes_on = time.monotonic() - began, waits_out_outage.get()
+    if isinstance(error, LostBlobError) or not (goes_on and goes_on(error, waited)):
+        raise error
+    return min(max(waited / 2, 0.05), 2.0)

@@ -40,6 +40,8 @@ class Cipher:
         if not content.startswith(SEALED):
             return content
         start = len(SEALED) + 12
+        if len(content) < start + 16:  # Cut short, which whoever parses it reports.
+            return b""
         for key in self._keys:
             try:
                 return key.decrypt(content[len(SEALED) : start], content[start:], None)

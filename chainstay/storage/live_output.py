@@ -16,6 +16,8 @@ _FULL_LOOK_SECONDS = 5.0
 
 
 class Line(TypedDict):
+    """A log line, or a piece of a streamed reply."""
+
     kind: Literal["log", "start", "text"]
     """A `start` for a stream that has text already is a reset: that text is withdrawn."""
     step: str
@@ -24,6 +26,8 @@ class Line(TypedDict):
 
 
 class LiveOutput:
+    """Collects one step's lines, and stores them a few times a second."""
+
     def __init__(self, blobs: Blobs, root: str, step: str, secrets: Secrets) -> None:
         self._blobs = blobs
         self._root = root
@@ -57,7 +61,7 @@ class LiveOutput:
             if lines:
                 now = time.time_ns()
                 key = f"{self._root}/feed/{_folder(now / 1e9)}/{now}-{os.urandom(3).hex()}"
-                await asyncio.shield(self._blobs.put(key, dumps(lines)))
+                await asyncio.shield(self._blobs.put(key, dumps(lines), sync=False))
 
 
 class LiveOutputReader:
@@ -80,7 +84,15 @@ class LiveOutputReader:
         keys = sorted(key for key in listed if key not in self._seen)
         contents = await self._blobs.get_all(keys)
         self._seen.update(keys)
-        return [line for content in contents for line in loads(content)]
+        return [line for content in contents for line in _lines(content)]
+
+
+def _lines(content: bytes) -> list[Line]:
+    """These blobs are not synced, so a power cut may leave one empty. Only what was shown live is lost."""
+    try:
+        return loads(content)  # type: ignore[no-any-return]
+    except ValueError:
+        return []
 
 
 def _folder(seconds: float) -> int:

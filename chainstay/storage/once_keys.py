@@ -1,42 +1,116 @@
-"""`once`: keys remembered across runs.
+"""`once` keys in the blob store. They belong to a set: one flow's step against one system.
 
-A write claims its key before it is sent, so that neither an overlapping run nor the run after a crash sends it too.
+    once-sets/STEP/SYSTEM     names the set, and the folder that holds its keys
+    once/FOLDER/KEY           a key
+    once-jobs/NAME/           the journal of a sub-flow or agent under a key
+
+Format 1 had no sets. It kept a step's keys in `once/STEP`, and the first system to use that folder adopts it.
 """
 
-import time
-from typing import Any
+import os
+from typing import Any, TypedDict
 
-from chainstay.errors import ChainstayError
-from chainstay.json_values import as_text, digest, dumps, loads
+from chainstay.json_values import digest, dumps, loads
+from chainstay.protocol.record import Message
 from chainstay.storage.blobs import Blobs
 
-
-def once_key(flow: str, step: str, value: Any) -> str:
-    text = as_text(value)
-    if not text.strip():
-        raise ChainstayError("invalid_arguments", "The `once` key is empty, so this call cannot be told from others.")
-    return f"once/{digest(dumps([flow, step]))}/{digest(text.encode())}"
+JOBS = "once-jobs"
+OWNER = "owner"
+"""In a job's journal: its key, and the journal of the last run that used it. `prune` goes by these."""
 
 
-async def recall(blobs: Blobs, key: str) -> dict[str, Any] | None:
-    """`{output}` after a success; `{call, run, until}` while a call holds the key."""
+class KeySet(Message):
+    """The keys of one step against one system."""
+
+    flow: str
+    step: str
+    system: str
+    """What the connection calls it, or else its address. Empty for keys that no system has adopted yet."""
+    address: str = ""
+    named: bool = False
+    folder: str
+    file: str = ""
+    """The flow's file, by which `check` knows a renamed flow."""
+
+    @property
+    def key(self) -> str:
+        return f"once-sets/{_step_name(self.flow, self.step)}/{digest(self.system.encode())}"
+
+    def key_blob(self, text: str) -> str:
+        return f"{self.folder}/{digest(text.encode())}"
+
+
+class KeyRecord(TypedDict, total=False):
+    """A key's blob. With `output` its call has succeeded. Without, a call holds the key. Empty, it was damaged."""
+
+    key: str
+    output: Any
+    call: str
+    run: str
+    until: float
+    """When others stop waiting for the call's outcome, and take it to be unknown."""
+    journal: str
+    """For a sub-flow or agent, where its own calls are recorded."""
+    generation: int
+    holder: str
+    """The journal and generation of the run whose job has the key. Absent once the job has ended."""
+    wrote: bool
+
+
+def _step_name(flow: str, step: str) -> str:
+    return digest(dumps([flow, step]))
+
+
+def new_set(flow: str, step: str, system: str, address: str) -> KeySet:
+    """An adopted folder keeps its name, so each new one gets a name that no set has had."""
+    folder = f"once/{os.urandom(16).hex() if system else _step_name(flow, step)}"
+    return KeySet(flow=flow, step=step, system=system, address=address, folder=folder)
+
+
+async def sets_of(blobs: Blobs, flow: str, step: str) -> list[KeySet]:
+    folder = f"once-sets/{_step_name(flow, step)}"
+    sets = await blobs.load_all([f"{folder}/{name}" for name in await blobs.names(folder)], KeySet.model_validate_json)
+    first = new_set(flow, step, "", "")
+    return (
+        [*sets, first] if all(each.folder != first.folder for each in sets) and await has_keys(blobs, first) else sets
+    )
+
+
+async def all_sets(blobs: Blobs) -> list[KeySet]:
+    return await blobs.load_all(await blobs.keys("once-sets"), KeySet.model_validate_json)
+
+
+async def has_keys(blobs: Blobs, keys: KeySet) -> bool:
+    async for _ in blobs.walk(keys.folder):
+        return True
+    return False
+
+
+async def adopt(blobs: Blobs, old: KeySet, new: KeySet) -> bool:
+    """Gives a set's folder to another system. False if a third was quicker."""
+    token = f"once-adopted/{digest(dumps([old.folder, old.system]))}"
+    if not await blobs.create(token, dumps(new.system)) and await blobs.load(token) != new.system:
+        return False
+    await blobs.put(new.key, dumps(new))
+    if old.key != new.key:
+        await blobs.delete(old.key)
+    return True
+
+
+async def read(blobs: Blobs, key: str) -> KeyRecord | None:
     content = await blobs.find(key)
-    return None if content is None else loads(content)
+    try:
+        return None if content is None else loads(content)
+    except ValueError:
+        return KeyRecord()
 
 
-async def claim(blobs: Blobs, key: str, call: str, run: str, seconds: float, *, take_over: bool) -> bool:
-    """Others wait `seconds` for the outcome before they take it to be unknown."""
-    content = dumps({"call": call, "run": run, "until": time.time() + seconds})
-    if take_over:
-        await blobs.put(key, content, durable=True)
-    return take_over or await blobs.create(key, content)
-
-
-async def remember(blobs: Blobs, key: str, output: Any) -> None:
-    await blobs.put(key, dumps({"output": output}))
-
-
-async def release(blobs: Blobs, key: str, call: str) -> None:
-    """The call certainly had no effect."""
-    if (held := await recall(blobs, key)) and held.get("call") == call:
-        await blobs.delete(key)
+async def swap(blobs: Blobs, key: str, old: KeyRecord | None, new: KeyRecord) -> bool:
+    """Puts `new` in the place of `old`, unless another call has. The store can only create, so a token decides."""
+    content = dumps(new)
+    decider = key if old is None else f"once-swaps/{digest(dumps([key, old]))}"
+    winner = content if await blobs.create(decider, content) else await blobs.find(decider)
+    # The winner may have died before it got this far.
+    if old is not None and winner and (winner == content or await read(blobs, key) == old):
+        await blobs.put(key, winner)
+    return winner == content

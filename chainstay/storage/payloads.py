@@ -79,7 +79,7 @@ class _Driver(StorageDriver):
     async def retrieve(
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
-        return list(map(Payload.FromString, await self._blobs.get_all([claim.claim_data["key"] for claim in claims])))
+        return await self._blobs.load_all([claim.claim_data["key"] for claim in claims], Payload.FromString)
 
 
 def _is_ours(value: Any) -> bool:

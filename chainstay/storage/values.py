@@ -13,6 +13,7 @@ from chainstay.json_values import Row, digest, dumps, loads
 from chainstay.notation import Notation, cell, find_cells, may_hold_cells
 from chainstay.protocol.messages import Value
 from chainstay.storage.blobs import Blobs
+from chainstay.storage.once_keys import JOBS
 
 INLINE_BYTES = 8 * 1024
 PAGE_ROWS = 500
@@ -33,7 +34,7 @@ class Table(Sequence[Any]):
 
     @cached_property
     def _manifest(self) -> Any:
-        return loads(self._blobs.get_blocking(self.key))
+        return self._blobs.load_blocking(self.key)
 
     @property
     def pages(self) -> list[Page]:
@@ -52,7 +53,7 @@ class Table(Sequence[Any]):
         return {"$table": self.key, "rows": self._count}
 
     def page(self, number: int) -> list[Any]:
-        items = _read(self._blobs.get_blocking(self.pages[number][0]))
+        items = self._blobs.load_blocking(self.pages[number][0], _read)
         rows = [Row(item) if isinstance(item, dict) else item for item in items]
         columns = self.columns
         for row in rows:
@@ -108,7 +109,8 @@ class Values:
 
     async def table(self, rows: Iterable[Any]) -> Table:
         """Stores rows as they come, so that a table of any length takes the memory of one page."""
-        if isinstance(rows, Table):
+        # A journal that belongs to a `once` key outlasts the run whose table it is given.
+        if isinstance(rows, Table) and (rows.key.startswith(f"{JOBS}/") or not self._journal.startswith(f"{JOBS}/")):
             return rows
         return await asyncio.to_thread(lambda: self.join([self.write_pages(rows)]))
 
@@ -155,7 +157,7 @@ class Values:
         return key
 
     def _load(self, key: str) -> Any:
-        return _read(self.blobs.get_blocking(key))
+        return self.blobs.load_blocking(key, _read)
 
     def _with_tables(self, data: Any, tables: list[str]) -> Any:
         if isinstance(data, list):

@@ -12,8 +12,7 @@ from chainstay.activities import http
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
 from chainstay.clients.mcp.session import Session
-from chainstay.engine.call import Call, CallContext
-from chainstay.engine.runtime import NodeType
+from chainstay.engine.call import Call, CallContext, NodeType
 from chainstay.errors import ChainstayError
 from chainstay.flow.step import Step
 from chainstay.json_values import as_text
@@ -21,7 +20,6 @@ from chainstay.nodes import NODES
 from chainstay.nodes.http import Http
 
 Json = dict[str, Any]
-_OUTWARD = ("http", "mcp_message", "agent", "mcp_resource", "mcp_prompt")
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Fakes(Pool):
         server.answers[name] = answer
 
     def nodes(self) -> list[NodeType]:
-        return [NodeType(spec, self._prepare) for name, spec in NODES.items() if name in _OUTWARD]
+        return [NodeType(spec, self._prepare) for spec in NODES.values() if spec.faked]
 
     async def session(self, endpoint: Endpoint, owner: str | None = None) -> Session:
         if endpoint.name not in self._servers:

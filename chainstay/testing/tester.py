@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from temporalio.testing import WorkflowEnvironment
 
-from chainstay.engine.runtime import NodeType
+from chainstay.engine.call import NodeType
 from chainstay.flow.fields import seconds
 from chainstay.json_values import dumps, loads
 from chainstay.protocol.decisions import Action, Decision
@@ -50,6 +50,7 @@ class FlowTester:
             settings = Settings(home=Path(stack.enter_context(TemporaryDirectory())), **self._places)
             plugin = ChainstayPlugin(settings, nodes=[*self._fakes.nodes(), *self._nodes])
             plugin.runtime.sessions.pool = self._fakes
+            plugin.runtime.longest_retry_delay = 0  # Every back-off is then a timer, which can be skipped.
             started = WorkflowEnvironment.start_time_skipping(test_server_existing_path=self._server, plugins=[plugin])
             self._environment = await stack.enter_async_context(await started)
             stack.enter_context(self._environment.auto_time_skipping_disabled())

@@ -2,23 +2,26 @@
 
 from dataclasses import replace
 
-from chainstay.protocol.conversation import CLAUDE_TOOL, CLAUDE_TURN, PLACE, Heard, Next, Place
-from chainstay.protocol.messages import Job, Outcome, Value
-from chainstay.workflows.step_driver import StepDriver, Unit
+from chainstay.protocol.batch import Job, Outcome
+from chainstay.protocol.conversation import PLACE, Heard, Next, Place
+from chainstay.protocol.messages import Value
+from chainstay.protocol.names import CLAUDE_TOOL, CLAUDE_TURN
+from chainstay.workflows.batches import Unit
+from chainstay.workflows.step_driver import StepDriver
 
 _NOT_FOR_CLAUDE = ("outcome_unknown", "cancelled")
 """Told of these, Claude would send the write again."""
 
 
-async def run_agent(units: StepDriver, unit: Unit, job: Job) -> Outcome:
-    run = units.run
+async def run_agent(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+    run = driver.run
     for note in job.data.pop("notes", ()):
         run.note(unit.step.id, note)
     while True:
         place = Place(**job.data["place"])
         key = f"{unit.key}/{place.folder.rpartition('/')[2]}/{place.turn}"
         results = {name: Value(**value) for name, value in job.data.get("results", {}).items()}
-        turn = await _settle(units, _part(unit, key, "turn", place, results))
+        turn = await _settle(driver, _part(unit, key, "turn", f"Claude, turn {place.turn + 1}", place, results))
         place.attempts = max(place.attempts, turn.attempts)
         ending = Outcome(wrote=place.wrote, attempts=place.attempts)
         if turn.error:
@@ -27,7 +30,7 @@ async def run_agent(units: StepDriver, unit: Unit, job: Job) -> Outcome:
         if following.answer:
             return ending.model_copy(update={"value": Value(blob=following.answer)})
 
-        outcomes = await _call_tools(units, unit, key, place, following)
+        outcomes = await _call_tools(driver, unit, key, place, following)
         ending.wrote = place.wrote or any(each.wrote for each in outcomes.values())
         for each in outcomes.values():
             if each.error and each.error.code in _NOT_FOR_CLAUDE:
@@ -45,30 +48,36 @@ async def run_agent(units: StepDriver, unit: Unit, job: Job) -> Outcome:
         run.forget(key)
 
 
-async def _call_tools(units: StepDriver, unit: Unit, key: str, place: Place, following: Next) -> dict[int, Outcome]:
+async def _call_tools(driver: StepDriver, unit: Unit, key: str, place: Place, following: Next) -> dict[int, Outcome]:
     parts = sorted((index, part) for part, indexes in following.calls.items() for index in indexes)
     calls = [
-        _part(unit, f"{key}/{index}", part, Place(folder=place.folder, turn=place.turn, call=index), {})
+        _part(
+            unit,
+            f"{key}/{index}",
+            part,
+            following.targets.get(part, part),
+            Place(folder=place.folder, turn=place.turn, call=index),
+            {},
+        )
         for index, part in parts
     ]
-    outcomes = await units.run.together(*(_settle(units, call) for call in calls))
+    outcomes = await driver.run.together(*(_settle(driver, call) for call in calls))
     return {index: outcome for (index, _), outcome in zip(parts, outcomes, strict=True)}
 
 
-def _part(unit: Unit, key: str, part: str, place: Place, results: dict[str, Value]) -> Unit:
-    tool = part.partition(":")[2]
+def _part(unit: Unit, key: str, part: str, target: str, place: Place, results: dict[str, Value]) -> Unit:
     return replace(
         unit,
         key=key,
         scope=unit.scope | results | {PLACE: Value(data=place.model_dump(exclude_defaults=True))},
         part=part,
-        activity=CLAUDE_TOOL if tool else CLAUDE_TURN,
-        title=f"{unit.step.title}: {tool or f'turn {place.turn + 1}'}",
+        activity=CLAUDE_TURN if part == "turn" else CLAUDE_TOOL,
+        summary=f"{unit.step.id}: {target}",
     )
 
 
-async def _settle(units: StepDriver, unit: Unit) -> Outcome:
-    outcome = await units.settle(unit)
+async def _settle(driver: StepDriver, unit: Unit) -> Outcome:
+    outcome = await driver.settle(unit)
     for note in outcome.notes:
-        units.run.note(unit.step.id, note)
+        driver.run.note(unit.step.id, note)
     return outcome

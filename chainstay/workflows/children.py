@@ -1,42 +1,74 @@
 """Runs another flow as a child workflow."""
 
+from contextlib import suppress
 from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError, ChildWorkflowError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
 
-from chainstay.protocol.messages import ChildWaits, Outcome
+from chainstay.protocol import names
+from chainstay.protocol.batch import Outcome
 from chainstay.protocol.record import Failure
-from chainstay.workflows.run_state import RunState, StoppedError
+from chainstay.protocol.state import Child
+from chainstay.workflows.run_state import RunState, StoppedError, as_summary
+
+_STILL_RUNNING = "A sub-flow of an earlier attempt is still running, so this one waits for it to end."
+
+
+async def run_sub_flow(run: RunState, step: str, job: dict[str, Any], summary: str, row: int | None) -> Outcome:
+    """A sub-flow that was suspended is started again by the parent's next execution."""
+    name, pause = job["id"], 0.5
+    while True:
+        await run.checkpoint()
+        child = run.state.children.setdefault(name, Child(run=name, row=row))
+        try:
+            outcome = await run_child(run, job["flow"], name, job["launch"], summary, child)
+        except WorkflowAlreadyStartedError:
+            run.note(step, _STILL_RUNNING)
+            await run.pause(pause := min(2 * pause, 60))
+            continue
+        if not outcome.suspended:
+            del run.state.children[name]
+            return outcome
 
 
 async def run_child(
-    run: RunState, flow: str, child: str, launch: dict[str, Any], title: str, *, stoppable: bool = True
+    run: RunState, flow: str, name: str, launch: dict[str, Any], summary: str, child: Child | None = None
 ) -> Outcome:
-    if stoppable:
-        await run.checkpoint()
-    run.children[child] = ChildWaits(run=child, waits=[], idle=False)
+    run.running_children[name] = False
     try:
         handle = await workflow.start_child_workflow(
             flow,
             args=[None, launch],
-            id=child,
+            id=name,
             result_type=Outcome,
-            static_summary=title,
+            static_summary=as_summary(summary),
             task_timeout=workflow.info().task_timeout,
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         )
+        while child and child.decisions:
+            with suppress(FailureError):
+                await handle.signal("decide", child.decisions.pop(0))
+        run.running_children[name] = child is not None
         return await run.cancellable(handle)  # type: ignore[no-any-return]
-    except WorkflowAlreadyStartedError:
-        message = f"The sub-flow {child} of an earlier attempt is still running. Retry once it has ended."
-        return Outcome(error=Failure(code="blocked", message=message), wrote=True)
     except ChildWorkflowError as error:
         if isinstance(error.cause, ApplicationError) and error.cause.details:
             return Outcome.model_validate(error.cause.details[0])
         if run.failure:
             raise StoppedError from None
+        if isinstance(error.cause, ApplicationError):  # It failed before its first step.
+            return Outcome(error=Failure(code=error.cause.type or "internal", message=error.cause.message))
         # It was ended from outside, perhaps in the middle of a write, so no fallback may take over unasked.
-        message = f"The sub-flow {child} did not finish: {error.cause}."
+        message = f"The sub-flow {name} did not finish: {error.cause}."
         return Outcome(error=Failure(code="outcome_unknown", message=message), wrote=True)
     finally:
-        del run.children[child]
+        del run.running_children[name]
+
+
+async def suspend_children(run: RunState) -> None:
+    """A child cannot outlive its parent's execution. So each stores its state and ends, to be started again."""
+    for name in [name for name, can_be_asked in run.running_children.items() if can_be_asked]:
+        if name in run.running_children:
+            run.running_children[name] = False
+            with suppress(FailureError):  # It has ended by itself.
+                await workflow.get_external_workflow_handle(name).signal(names.SUSPEND)

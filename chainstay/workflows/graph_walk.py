@@ -5,31 +5,35 @@ from typing import Any, Literal
 
 from temporalio import workflow
 
-from chainstay.protocol import messages
-from chainstay.protocol.messages import Outcome, Planned, Progress, Query, Result, StepState, Value
+from chainstay.protocol import names
+from chainstay.protocol.batch import Outcome
+from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Failure
-from chainstay.workflows.run_state import ACTIVITY_ERRORS, StoppedError, failure_of
-from chainstay.workflows.step_driver import StepDriver, Unit
+from chainstay.protocol.state import Evaluated, Planned, Progress, Query, StepState, catcher_unit
+from chainstay.workflows.batches import Unit
+from chainstay.workflows.outages import failure_of
+from chainstay.workflows.run_state import StoppedError
+from chainstay.workflows.step_driver import StepDriver
 
 _NEEDS_A_WRITE = "It needs the result of a call that the dry run did not send."
-_LONGEST_LINE = 15
-_MOST_AT_ONCE = 200
-"""Steps under way together. Temporal fails a workflow that has 2,000 activities pending."""
 
 
 class GraphWalk:
-    def __init__(self, units: StepDriver) -> None:
-        self._units = units
-        self._run = units.run
+    """Runs a flow's steps in their order, each in a task of its own."""
+
+    def __init__(self, driver: StepDriver) -> None:
+        self._driver = driver
+        self._run = driver.run
         self._steps = self._run.state.steps
         self._children: dict[str, list[Planned]] = {step.id: [] for step in self._run.state.plan}
         self._catchers: dict[str, list[Planned]] = {step.id: [] for step in self._run.state.plan}
         self._started: set[str] = set()
-        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._room = asyncio.Semaphore(self._run.tuning.steps_at_once)
         for position, step in enumerate(self._run.state.plan):
-            self._steps.setdefault(step.id, StepState(name=step.title, position=position))
+            state = self._steps.setdefault(step.id, StepState())
+            state.name, state.position, state.progress = step.title, position, None
             self._run.changed.add(step.id)
-            for parent in _parents(step):
+            for parent in step.parents:
                 self._children[parent].append(step)
             for caught in step.catches:
                 self._catchers[caught].append(step)
@@ -38,7 +42,7 @@ class GraphWalk:
 
     def _start_ready(self, candidates: list[Planned]) -> None:
         for step in candidates:
-            ready = all(self._steps[parent].ended for parent in _parents(step))
+            ready = all(self._steps[parent].ended for parent in step.parents)
             if ready and not self._steps[step.id].ended and step.id not in self._started:
                 self._started.add(step.id)
                 self._run.running_steps += 1
@@ -60,7 +64,7 @@ class GraphWalk:
             self._start_ready(self._children[step.id])
         except StoppedError:
             pass
-        except (*ACTIVITY_ERRORS, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:
             self._run.stop(failure_of(error, step.id))  # A run that hung would hide even a fault of ours.
         finally:
             self._run.running_steps -= 1
@@ -73,7 +77,7 @@ class GraphWalk:
         """Runs a step and whatever catches it. Gives what stands as its outcome, or stops the run."""
         run, state = self._run, self._steps[step.id]
         await run.checkpoint()
-        unit = Unit(step, key, run.state.scope(step.reads) | seen, then=self._line_after(step))
+        unit = Unit(step, key, run.state.scope(step.reads) | seen)
         if state.status not in ("running", "failed"):
             state.status, state.started = "running", workflow.time()
             run.changed.add(step.id)
@@ -81,9 +85,9 @@ class GraphWalk:
             outcome, labels = await self._attempt(unit)
         except StoppedError:
             blamed = run.failure if run.failure and run.failure.step == step.id else None
-            self._record(step, Outcome(error=blamed or Failure(code="cancelled", message="The run was stopped.")))
+            self._record(unit, Outcome(error=blamed or Failure(code="cancelled", message="The run was stopped.")))
             raise
-        self._record(step, outcome)
+        self._record(unit, outcome)
         failure = outcome.error
         if failure and run.failure:
             raise StoppedError
@@ -101,15 +105,6 @@ class GraphWalk:
             await run.sleep(f"{key}/after", step.delay_after)
         return outcome
 
-    def _line_after(self, step: Planned) -> tuple[Planned, ...]:
-        line: list[Planned] = []
-        while len(line) < _LONGEST_LINE and not step.catches:
-            after = [child for child in self._children[step.id] if not child.catches]
-            if len(after) != 1 or not after[0].simply_follows(step):
-                break
-            line.append(step := after[0])
-        return tuple(line)
-
     async def _attempt(self, unit: Unit) -> tuple[Outcome, list[str]]:
         run, step = self._run, unit.step
         if step.conditional and unit.key not in run.state.units:
@@ -118,15 +113,15 @@ class GraphWalk:
                 return self._unless_dry(Outcome(error=wanted.error, skipped=not wanted.error)), []
             run.state.units[unit.key] = Progress()
         await run.sleep(f"{unit.key}/before", step.delay_before)
-        outcome = self._unless_dry(await self._units.settle(unit))
+        outcome = self._unless_dry(await self._driver.settle(unit))
         if outcome.error or outcome.skipped or not step.routes or run.failure:
             return outcome, [] if outcome.skipped and not outcome.preview else ["success"]
         labels = await self._evaluate(unit, "route", outcome.value)
         return outcome.model_copy(update={"error": labels.error}), labels.plain or []
 
-    async def _evaluate(self, unit: Unit, field: Literal["when", "route"], output: Value) -> Result:
+    async def _evaluate(self, unit: Unit, field: Literal["when", "route"], output: Value) -> Evaluated:
         query = Query(run=self._run.state.run, step=unit.step.id, field=field, scope=unit.scope, output=output)
-        return await self._run.local(messages.EVALUATE, query, Result, unit.step.title)
+        return await self._run.local(names.EVALUATE, query, Evaluated, f"{unit.step.id}: {field}")
 
     def _unless_dry(self, outcome: Outcome) -> Outcome:
         if outcome.error and outcome.error.code == "template" and self._run.state.has_withheld():
@@ -139,7 +134,7 @@ class GraphWalk:
         handled, stand_in = False, None
         for catcher in self._catchers[step.id]:
             if catcher.handles(step.id, failure.code) and not (catcher.recover and stand_in):
-                outcome = await self._perform(catcher, f"{key}/caught/{catcher.id}", {"error": Value(data=error)})
+                outcome = await self._perform(catcher, catcher_unit(key, catcher.id), {"error": Value(data=error)})
                 handled |= not outcome.skipped or outcome.preview is not None
                 if catcher.recover and not outcome.skipped and not outcome.error:
                     stand_in = outcome
@@ -151,8 +146,10 @@ class GraphWalk:
             state.output, state.labels, state.open, state.recovered = stand_in.value, ["success"], True, True
         return stand_in
 
-    def _record(self, step: Planned, outcome: Outcome) -> None:
-        state = self._steps[step.id]
+    def _record(self, unit: Unit, outcome: Outcome) -> None:
+        step, state = unit.step, self._steps[unit.step.id]
+        mark = self._run.state.units.get(unit.key, Progress()).mark
+        state.mark = mark if mark.newest else None
         if outcome.error:
             state.status = "cancelled" if outcome.error.code == "cancelled" else "failed"
         else:
@@ -164,7 +161,3 @@ class GraphWalk:
         for note in outcome.notes:
             self._run.note(step.id, note)
         self._run.changed.add(step.id)
-
-
-def _parents(step: Planned) -> list[str]:
-    return [*step.needs, *step.after, *step.catches]

@@ -2,36 +2,46 @@
 
 from dataclasses import replace
 
-from chainstay.protocol import messages
-from chainstay.protocol.messages import Job, Outcome, Query, Round, Value
+from chainstay.protocol import names
+from chainstay.protocol.batch import Job, Outcome
+from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Failure
+from chainstay.protocol.state import Query, Round
 from chainstay.workflows.agent_loop import run_agent
-from chainstay.workflows.children import run_child
-from chainstay.workflows.step_driver import JobRunner, StepDriver, Unit
+from chainstay.workflows.batches import Unit
+from chainstay.workflows.children import run_sub_flow
+from chainstay.workflows.run_state import StoppedError
+from chainstay.workflows.step_driver import JobRunner, StepDriver
 
 
-async def run_wait(units: StepDriver, unit: Unit, job: Job) -> Outcome:
-    await units.run.sleep(unit.key, job.data["seconds"])
+async def run_wait(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+    await driver.run.sleep(unit.key, job.data["left"])
     return Outcome(value=Value(data={"seconds": job.data["seconds"]}))
 
 
-async def run_flow(units: StepDriver, unit: Unit, job: Job) -> Outcome:
-    run = units.run
-    outcome = await run_child(run, job.data["flow"], job.data["id"], job.data["launch"], unit.title or unit.step.title)
-    run.state.home = run.state.home or outcome.home
+async def run_flow(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+    run = driver.run
+    summary = (unit.summary or unit.step.summary) + f", row {unit.row}" * bool(unit.row)
+    outcome = await run_sub_flow(run, unit.step.id, job.data, summary, unit.row)
+    run.state.session_worker = run.state.session_worker or outcome.session_worker
+    run.state.witness = outcome.witness or run.state.witness
     run.spend(unit.step.id, outcome.usage)
+    if outcome.error and outcome.error.code == "storage":  # No fallback may write while the store cannot be trusted.
+        run.stop(outcome.error.model_copy(update={"step": unit.step.id}))
+        raise StoppedError
     return outcome
 
 
-async def run_rounds(units: StepDriver, unit: Unit, job: Job) -> Outcome:
-    run, place = units.run, job.data
+async def run_rounds(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+    run, place = driver.run, job.data
     while True:
         number = place.setdefault("round", 0)
         key = f"{unit.key}/{number}"
         if number:
-            await run.sleep(key, place["every"])
+            await run.sleep(key, place["every"] - place["age"])
         scope = unit.scope | {"previous": Value(**place.get("previous", {}))}
-        outcome = await units.settle(replace(unit, key=key, scope=scope, in_round=True))
+        summary = f"{unit.step.summary}, round {number + 1}"
+        outcome = await driver.settle(replace(unit, key=key, scope=scope, in_round=True, summary=summary))
         total = outcome.model_copy(
             update={
                 "attempts": place.get("attempts", 0) + outcome.attempts,
@@ -40,12 +50,14 @@ async def run_rounds(units: StepDriver, unit: Unit, job: Job) -> Outcome:
         )
         if outcome.error or outcome.skipped:
             return total
-        query = Query(run=run.state.run, step=unit.step.id, field="repeat", scope=scope, output=outcome.value)
-        judged = await run.local(messages.JUDGE_ROUND, query, Round, unit.step.title)
+        query = Query(
+            run=unit.run or run.state.run, step=unit.step.id, field="repeat", scope=scope, output=outcome.value
+        )
+        judged = await run.local(names.JUDGE_ROUND, query, Round, f"{unit.step.id}: until")
         more = [judged.collected.model_dump()] if judged.collected else []
         if judged.done and place["collects"] and not judged.error:
             query.collected = [Value(**each) for each in (*place.get("collected", []), *more)]
-            total.value = await run.local(messages.GATHER_ROUNDS, query, Value, unit.step.title)
+            total.value = await run.local(names.GATHER_ROUNDS, query, Value, f"{unit.step.id}: collect")
         if not judged.done and number + 1 == place["max"]:
             message = f"`until` was still false after {place['max']:,} rounds. Raise `repeat.max` if it needs more."
             judged.error = Failure(code="timeout", message=message)
@@ -53,6 +65,7 @@ async def run_rounds(units: StepDriver, unit: Unit, job: Job) -> Outcome:
             return total.model_copy(update={"error": judged.error})
         place.setdefault("collected", []).extend(more)
         place.update(round=number + 1, previous=judged.result.model_dump(), attempts=total.attempts, wrote=total.wrote)
+        place["age"] = outcome.age or 0  # A round that was found in the journal has been waited after already.
         run.forget(key)
 
 

@@ -16,6 +16,8 @@ _MOST_UPDATES = 200
 
 @workflow.defn(name=LIMITER, sandboxed=False)
 class Limiter:
+    """Grants the workers their turns at one connection."""
+
     @workflow.init
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule

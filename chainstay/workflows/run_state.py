@@ -5,29 +5,28 @@ whenever no activity or child is in flight.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
+from temporalio.exceptions import FailureError
 
-from chainstay.protocol.messages import ChildWaits, State
 from chainstay.protocol.record import Failure, Usage, add_counts, total_tokens
+from chainstay.protocol.state import State
+from chainstay.workflows.outages import Outages
 
 T = TypeVar("T")
 
-_LOCAL_TIMEOUT = timedelta(days=30)
-"""A step's own `timeout` is the only limit on its call."""
-RETRY_POLICY = RetryPolicy(
-    initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2), maximum_attempts=100
+NO_LIMIT = timedelta(days=30)
+"""For an activity that has no timeout of its own. Temporal wants one."""
+CRASH_RETRIES = RetryPolicy(
+    initial_interval=timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2), maximum_attempts=5
 )
-"""For a worker that dies or a blob store that fails. A call's own retries happen inside its activity."""
-_MOST_EVENTS = 4000
-ACTIVITY_ERRORS = (ActivityError, ApplicationError, CancelledError)
-"""A local activity raises the cause itself."""
+"""For a worker that dies. When they are used up, the workflow starts the activity anew."""
+_LONGEST_HISTORY_BYTES = 16 * 1024 * 1024
 
 
 class StoppedError(Exception):
@@ -35,14 +34,22 @@ class StoppedError(Exception):
 
 
 class RunState:
-    def __init__(self, state: State) -> None:
+    """The state of a run under way, with what it has in flight."""
+
+    def __init__(self, state: State, outages: Outages) -> None:
+        assert state.tuning
         self.state = state
+        self.tuning = state.tuning
+        self.outages = outages
         self.failure: Failure | None = None
         self.renewing = False
+        """It starts nothing more, so that it can continue as new or be suspended."""
         self.activities = 0
         self.local_activities = 0
-        self.children: dict[str, ChildWaits] = {}
+        self.running_children: dict[str, bool] = {}
+        """For each, whether it is a sub-flow that can be asked to suspend itself, and has not been."""
         self.running_steps = 0
+        self.unpauses = 0
         self.changed: set[str] = set(state.steps)
         """The steps that the memo is behind on."""
         self._handles: list[asyncio.Future[Any]] = []
@@ -50,12 +57,11 @@ class RunState:
 
     @property
     def in_flight(self) -> int:
-        return self.activities + self.local_activities + len(self.children)
+        return self.activities + self.local_activities + len(self.running_children)
 
     @property
-    def is_long(self) -> bool:
-        # The history's own length is only brought up to date between workflow tasks, not between local activities.
-        return self._events > _MOST_EVENTS or workflow.info().is_continue_as_new_suggested()
+    def children_are_idle(self) -> bool:
+        return all(child.idle for child in self.state.children.values())
 
     def number(self) -> int:
         self.state.counter += 1
@@ -89,7 +95,7 @@ class RunState:
 
     async def checkpoint(self) -> None:
         """Comes before anything is started."""
-        if self.renewing or (self.is_long and not self.failure):
+        if not self.failure and (self.renewing or self._should_renew()):
             self.renewing = True
             await workflow.wait_condition(lambda: self.failure is not None)
         if self.failure:
@@ -102,12 +108,15 @@ class RunState:
         if self.failure:
             raise StoppedError
 
+    async def pause(self, seconds: float) -> None:
+        await self.until(lambda: False, seconds)
+
     async def sleep(self, key: str, seconds: float) -> None:
         """A wait that keeps its end through continue-as-new. A dry run has no need to wait."""
-        if seconds and not self.state.run.options.dry_run:
+        if seconds > 0 and not self.state.run.options.dry_run:
             left = self.state.timers.setdefault(key, workflow.time() + seconds) - workflow.time()
             if left > 0:
-                await self.until(lambda: False, left)
+                await self.pause(left)
 
     def forget(self, key: str) -> None:
         """Drops what is kept for a unit that has ended, and for those inside it."""
@@ -116,23 +125,26 @@ class RunState:
                 del kept[name]
 
     async def local(self, name: str, message: Any, result: type[T], summary: str | None = None) -> T:
-        await self.checkpoint()
-        self.local_activities += 1
-        self._events += 1
+        """Runs one of the small activities around the steps."""
         try:
-            return await self.cancellable(start_local(name, message, result, summary))  # type: ignore[no-any-return]
-        finally:
-            self.local_activities -= 1
+            return await self.outages.outlast(
+                lambda: self.activity(lambda: start_local(name, message, result, summary), local=True), self.pause
+            )
+        except FailureError:
+            if self.failure:
+                raise StoppedError from None
+            raise
 
-    @asynccontextmanager
-    async def remote(self) -> AsyncIterator[None]:
+    async def activity(self, start: Callable[[], "asyncio.Future[T]"], *, local: bool) -> T:
         await self.checkpoint()
-        self.activities += 1
-        self._events += 8
+        self.local_activities += local
+        self.activities += not local
+        self._events += 1 if local else 8
         try:
-            yield
+            return await self.cancellable(start())
         finally:
-            self.activities -= 1
+            self.local_activities -= local
+            self.activities -= not local
 
     async def cancellable(self, handle: "asyncio.Future[T]") -> T:
         """Awaits an activity or child, which `stop` cancels."""
@@ -141,7 +153,7 @@ class RunState:
             if self.failure:
                 handle.cancel()
             return await handle
-        except (asyncio.CancelledError, *ACTIVITY_ERRORS):
+        except asyncio.CancelledError:
             if self.failure:
                 raise StoppedError from None
             raise
@@ -156,23 +168,28 @@ class RunState:
                 raise result
         return results  # type: ignore[return-value]
 
+    def _should_renew(self) -> bool:
+        """Renewing holds every branch until the slowest call has ended, so it waits for a quiet moment while it can."""
+        info = workflow.info()
+        # The history's own length is only brought up to date between workflow tasks, not between local activities.
+        events = max(self._events, info.get_current_history_length())
+        if events > self.tuning.longest_history or info.get_current_history_size() > _LONGEST_HISTORY_BYTES:
+            return True
+        is_long = events > self.tuning.long_history or info.is_continue_as_new_suggested()
+        return is_long and not self.activities and self.children_are_idle
 
-def start_local(name: str, message: Any, result: type | None, summary: str | None = None) -> "asyncio.Future[Any]":
+
+def start_local(name: str, message: Any, result: type[T] | None, summary: str | None = None) -> "asyncio.Future[T]":
     return workflow.start_local_activity(
         name,
         message,
         result_type=result,
-        summary=summary,
-        start_to_close_timeout=_LOCAL_TIMEOUT,
-        retry_policy=RETRY_POLICY,
+        summary=summary and as_summary(summary),
+        start_to_close_timeout=NO_LIMIT,
+        retry_policy=CRASH_RETRIES,
     )
 
 
-def failure_of(error: BaseException, step: str = "") -> Failure:
-    """What an activity that gave no report comes to."""
-    cause = getattr(error, "cause", None) or error
-    if isinstance(cause, ApplicationError) and cause.non_retryable:
-        return Failure(code=cause.type or "internal", message=cause.message, step=step)
-    return Failure(
-        code="internal", message=f"The worker could not go on: {cause}. `retry` carries the run on.", step=step
-    )
+def as_summary(text: str) -> str:
+    """One line, within the 400 bytes that Temporal allows it after encryption."""
+    return " ".join(text.split()).encode()[:180].decode(errors="ignore")

@@ -2,89 +2,76 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import replace
+from itertools import count
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError
-from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
-from chainstay.protocol.messages import HEARTBEAT_SECONDS, Batch, Job, Outcome, Planned, Progress, Report, Value
+from chainstay.protocol import names
+from chainstay.protocol.batch import Batch, BatchResult, Job, Outcome, Paused
+from chainstay.protocol.state import Progress
+from chainstay.workflows.batches import Unit, run_batch
 from chainstay.workflows.decisions import Decisions
-from chainstay.workflows.run_state import ACTIVITY_ERRORS, RETRY_POLICY, RunState, StoppedError, failure_of
-
-_NO_LIMIT = timedelta(days=3650)
-HOME_PATIENCE = timedelta(seconds=3)
-"""A worker that holds a run's sessions and takes no task for this long is taken to be gone."""
-_LOST = "The worker that held the run's MCP sessions stopped, so the run went on with new ones."
-
-
-@dataclass(frozen=True)
-class Unit:
-    """The calls of a step, or of one round or turn of it. `key` is its place in the state and in the journal."""
-
-    step: Planned
-    key: str
-    scope: dict[str, Value] = field(default_factory=dict)
-    part: str | None = None
-    activity: str | None = None
-    """By default the step's."""
-    title: str | None = None
-    in_round: bool = False
-    then: tuple[Planned, ...] = ()
-    """The steps that may share its local activity."""
-
+from chainstay.workflows.outages import failure_of
+from chainstay.workflows.run_state import RunState, StoppedError
 
 JobRunner = Callable[["StepDriver", Unit, Job], Awaitable[Outcome]]
+_LOST = "The worker that held the run's MCP sessions stopped, so the run went on with new ones."
+_LONGEST_PAUSE_CHECK = 86_400.0
 
 
 class StepDriver:
-    def __init__(self, run: RunState, people: Decisions, runners: dict[str, JobRunner]) -> None:
+    """Gives each batch what it asks for: a decision, a timer, the end of a pause, or jobs such as a sub-flow."""
+
+    def __init__(self, run: RunState, decisions: Decisions, runners: dict[str, JobRunner]) -> None:
         self.run = run
-        self.people = people
+        self._decisions = decisions
         self._runners = runners
 
     async def settle(self, unit: Unit) -> Outcome:
         """Gives the same outcome again, with no call, until the unit is forgotten."""
-        progress = self.run.state.units.setdefault(unit.key, Progress())
+        state = self.run.state
+        progress = state.units.setdefault(unit.key, Progress())
         if progress.outcome is None:
             working: dict[str, asyncio.Task[None]] = {}
             try:
                 progress.outcome = await self._drive(unit, progress, working)
-            except (*ACTIVITY_ERRORS, StoppedError) as error:
+            except Exception as error:
                 self.run.stop(failure_of(error, unit.step.id))
                 await asyncio.gather(*working.values(), return_exceptions=True)
                 raise StoppedError from None
-            self.run.state.wrote |= progress.outcome.wrote
-            self.run.spend(unit.step.id, progress.outcome.usage)
+            state.wrote |= progress.outcome.wrote
+            if not (state.usage_carried and progress.outcome.age is not None):
+                self.run.spend(unit.step.id, progress.outcome.usage)
         return progress.outcome
 
     async def _drive(self, unit: Unit, progress: Progress, working: dict[str, asyncio.Task[None]]) -> Outcome:
-        single = not unit.part and (unit.in_round or not unit.step.table)
-        # A local activity holds up the other branches' commands, so a call tries one only when it runs alone.
-        local = single and (unit.step.instant or self.run.running_steps == 1)
+        run, state = self.run, self.run.state
+        last = BatchResult()
         while True:
             await self._work_jobs(unit, progress, working)
-            batch = self._batch(unit, progress)
-            report = await (self._local(unit, batch) if local else self._remote(unit, batch))
-            heard = not report.declined
-            local = local and heard and bool(report.jobs or report.waits)
-            told = {job.key for job in batch.finished if heard}
-            progress.jobs = [job for job in progress.jobs if job.key not in told] + report.jobs
-            if report.leaving:
-                self._lose_home(unit, batch)
-            self.run.state.home = self.run.state.home or report.home
-            if report.outcome:
-                return report.outcome
-            if report.waits:
-                progress.asked = self.run.number()
-                progress.decisions |= await self.people.ask(report.waits, report.wake_in or None)
-            elif report.wake_in:
-                await self.run.until(lambda: False, report.wake_in)
+            batch, unpauses = self._batch(unit, progress), run.unpauses
+            last = await run_batch(run, unit, batch, last)
+            told = {job.key for job in batch.finished if last.took_jobs}
+            progress.jobs = [job for job in progress.jobs if job.key not in told] + last.jobs
+            progress.mark = progress.mark.merged(last.mark)
+            if last.mark.newest not in (None, batch.mark.newest) or not state.witness:
+                state.witness = last.mark.newest
+            if last.quick is not None and not unit.part and last.quick != (unit.step.id in state.quick):
+                state.quick = sorted(set(state.quick) ^ {unit.step.id})
+            self._follow_sessions(unit, batch, last)
+            if last.outcome:
+                return last.outcome
+            if last.waits:
+                progress.asked = run.number()
+                progress.decisions |= await self._decisions.ask(last.waits, last.wake_in or None, unit.row)
+            elif last.paused and not progress.jobs:
+                await self._wait_out(unit, last.paused, unpauses)
+            elif last.wake_in:
+                await run.pause(last.wake_in)
 
     async def _work_jobs(self, unit: Unit, progress: Progress, working: dict[str, asyncio.Task[None]]) -> None:
-        """Runs the unit's jobs, `concurrency` at a time, until the next batch has something to hear."""
+        """Runs the unit's jobs, `concurrency` at a time. Returns when all have started and at least one has ended."""
         while progress.jobs:
             if any(job.outcome and job.outcome.error for job in progress.jobs) and not unit.step.continue_on_error:
                 progress.jobs = [job for job in progress.jobs if job.started]
@@ -99,19 +86,22 @@ class StepDriver:
                 working.pop(key).result()
 
     async def _run_job(self, unit: Unit, job: Job) -> None:
-        inner = Unit(unit.step, f"{unit.key}/{job.key}", unit.scope | job.scope, unit.part, unit.activity, unit.title)
+        key = f"{unit.key}/{job.key}"
+        row = job.index + 1 if unit.is_table else unit.row
+        inner = replace(unit, key=key, scope=unit.scope | job.scope, row=row)
+        if job.run:
+            inner = replace(inner, run=job.run, shared_from=len(key))
         job.outcome = await self._runners[job.kind](self, inner, job)
-        job.scope, job.data = {}, {}
-        self.run.forget(inner.key)
+        job.scope, job.data, job.run = {}, {}, None
+        self.run.forget(key)
 
     def _batch(self, unit: Unit, progress: Progress) -> Batch:
-        state, step = self.run.state, unit.step
+        state = self.run.state
         return Batch(
-            run=state.run,
-            step=step.id,
+            run=unit.run or state.run,
+            step=unit.step.id,
             part=unit.part,
-            unit=unit.key,
-            number=self.run.number(),
+            unit=unit.journal_name,
             now=workflow.time(),
             scope=unit.scope,
             in_round=unit.in_round,
@@ -119,54 +109,36 @@ class StepDriver:
             decisions=progress.decisions,
             finished=[job for job in progress.jobs if job.outcome],
             busy=[job.key for job in progress.jobs if not job.outcome],
-            fail_unknown=step.fail_unknown,
+            fail_unknown=unit.step.fail_unknown,
             tokens_left=self.run.tokens_left,
-            home=state.home,
-            lost_homes=state.lost_homes,
+            mark=progress.mark,
+            witness=state.witness,
+            session_worker=state.session_worker,
+            lost_workers=state.lost_workers,
         )
 
-    async def _local(self, unit: Unit, batch: Batch) -> Report:
-        title = unit.title or unit.step.title
-        if unit.then and not unit.step.instant and not batch.finished:
-            batch.then = {step.id: self.run.state.scope(step.reads) for step in unit.then}
-            title = f"{title}, and while they are quick: {', '.join(step.title for step in unit.then)}"[:300]
-        report = await self.run.local(unit.activity or unit.step.activity, batch, Report, title)
-        self.run.state.units |= {name: Progress(outcome=outcome) for name, outcome in report.then.items()}
-        return report
-
-    async def _remote(self, unit: Unit, batch: Batch) -> Report:
-        queue = home_queue(batch.home)
-        try:
-            async with self.run.remote():
-                handle: asyncio.Future[Report] = workflow.start_activity(
-                    unit.activity or unit.step.activity,
-                    batch,
-                    result_type=Report,
-                    summary=unit.title or unit.step.title,
-                    task_queue=queue,
-                    schedule_to_start_timeout=HOME_PATIENCE if queue else None,
-                    start_to_close_timeout=_NO_LIMIT,
-                    heartbeat_timeout=timedelta(seconds=HEARTBEAT_SECONDS),
-                    retry_policy=RetryPolicy(maximum_attempts=1) if queue else RETRY_POLICY,
-                    cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-                )
-                return await self.run.cancellable(handle)
-        except ActivityError as error:
-            if not queue:
-                raise
-            # Whatever ended it there, the journal lets any worker take over.
-            if not isinstance(error.cause, TemporalTimeoutError):
-                workflow.logger.warning("A batch failed on the worker that held the run's sessions: %s", error.cause)
-            return Report(leaving=True, declined=True)
-
-    def _lose_home(self, unit: Unit, batch: Batch) -> None:
-        if batch.home and self.run.state.home == batch.home:
-            self.run.state.home = None
-            self.run.state.lost_homes.append(batch.home)
+    def _follow_sessions(self, unit: Unit, batch: Batch, result: BatchResult) -> None:
+        state = self.run.state
+        if result.worker_left and batch.session_worker and state.session_worker == batch.session_worker:
+            state.session_worker = None
+            state.lost_workers.append(batch.session_worker)
             self.run.note(unit.step.id, _LOST)
+        elif not result.worker_left and result.session_worker != batch.session_worker:
+            state.session_worker = state.session_worker or result.session_worker
 
-
-def home_queue(home: str | None) -> str | None:
-    """The task queue of a run's sessions, unless it is the run's own."""
-    queue = home.partition("#")[0] if home else None
-    return None if queue == workflow.info().task_queue else queue
+    async def _wait_out(self, unit: Unit, paused: Paused, unpauses: int) -> None:
+        """`unpause` sends a signal. In case that misses the run, the run also looks for itself, ever less often."""
+        run, step = self.run, self.run.state.steps[unit.step.id]
+        step.progress = {"paused": paused.connection}
+        run.changed.add(unit.step.id)
+        try:
+            for number in count():
+                await run.until(lambda: run.unpauses != unpauses, min(4 ** min(number, 10), _LONGEST_PAUSE_CHECK))  # noqa: B023
+                unpauses = run.unpauses
+                if not await run.local(
+                    names.CHECK_PAUSE, paused, bool, f"{unit.step.id}: is {paused.connection} paused?"
+                ):
+                    return
+        finally:
+            step.progress = None
+            run.changed.add(unit.step.id)

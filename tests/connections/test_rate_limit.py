@@ -7,10 +7,10 @@ import pytest
 from temporalio.client import WorkflowExecutionStatus
 
 from chainstay.connections import rate_limit
-from chainstay.connections.resolve import control_key
-from chainstay.engine.heartbeat import Heartbeat
+from chainstay.connections.resolve import rate_limit_key
 from chainstay.flow.connection import Connection
 from chainstay.protocol.limiter import LIMITER
+from chainstay.storage.journal import Journal
 from chainstay.workflows import limiter
 from tests.support.flows import call, each, ids
 from tests.support.project import Project, until
@@ -38,7 +38,9 @@ def times(ledger):
 
 
 def limiter_of(project, ledger, name):
-    return project.runs.client.get_workflow_handle(f"{LIMITER}/{control_key(name, Connection(**ledger.connection()))}")
+    return project.runs.client.get_workflow_handle(
+        f"{LIMITER}/{rate_limit_key(name, Connection(**ledger.connection()))}"
+    )
 
 
 def assert_within(moments, per_second, burst=1):
@@ -71,13 +73,13 @@ async def test_single_calls_share_the_budget_and_a_burst_goes_first(project, led
 
 
 async def test_writes_that_a_slow_fence_held_do_not_bunch(project, ledger, name, monkeypatch):
-    confirm, stalls = Heartbeat._confirm, [0, 0, 0.8]
+    confirm, stalls = Journal._flush, [0, 0, 0.8]
 
     async def stalling(self):
         await asyncio.sleep(stalls.pop(0) if stalls else 0)
         return await confirm(self)
 
-    monkeypatch.setattr(Heartbeat, "_confirm", stalling)
+    monkeypatch.setattr(Journal, "_flush", stalling)
     limit(project, ledger, name, per_second=10)
     assert (await project.run(table(name, "create"), rows=ids(14))).output["succeeded"] == 14
     assert len(ledger.calls()) == 14
@@ -85,13 +87,13 @@ async def test_writes_that_a_slow_fence_held_do_not_bunch(project, ledger, name,
 
 
 async def test_a_slot_missed_under_a_slow_limit_is_handed_back(project, ledger, name, monkeypatch):
-    confirm = Heartbeat._confirm
+    confirm = Journal._flush
 
     async def slow(self):
         await asyncio.sleep(0.2)
         return await confirm(self)
 
-    monkeypatch.setattr(Heartbeat, "_confirm", slow)
+    monkeypatch.setattr(Journal, "_flush", slow)
     monkeypatch.setattr(rate_limit, "_PACE", 1)
     limit(project, ledger, name, per_second=0.001)
     run = await project.start(table(name, "create"), rows=ids(3))

@@ -122,34 +122,3 @@ async def test_retry_sends_nothing_when_written_rows_cannot_be_recognised(projec
     chain = reshaped(ledger, javascript, arguments={"id": "{{ row.id }}", "note": "{{ row.of }}"})
     record = await project.retry((await project.run(chain, rows=ids(4))).id)
     assert (record.error.code, called(ledger, "create")) == ("blocked", [0, 2, 3])
-
-
-async def test_a_quick_read_becomes_a_local_activity_and_a_write_never_does(project, ledger):
-    project.write(flow(ledger, call("read", "get", id=1) | {"name": "Look it up"}, call("write", "create", id=1)))
-    scheduled = []
-    for _ in range(4):
-        record = await project.run(None)
-        history = await project.runs.client.get_workflow_handle(record.id).fetch_history()
-        events = [event for event in history.events if event.HasField("activity_task_scheduled_event_attributes")]
-        scheduled.append([event.user_metadata.summary.data.decode().strip('"') for event in events])
-    assert scheduled[0] == ["Look it up", "write"] and ["write"] in scheduled
-    assert (len(ledger.calls("get")), len(ledger.calls("create"))) == (4, 4)
-
-
-async def test_a_line_of_quick_reads_passes_its_values_on_and_stops_at_a_failure(project, ledger):
-    add = value("add", id="{{ steps.a.result.id + 1 }}")
-    project.write(
-        flow(
-            ledger,
-            call("a", "get", id="{{ input.id }}"),
-            add,
-            call("b", "get", id="{{ steps.add.id }}"),
-            call("c", "get", id=0),
-        )
-    )
-    for number in (10, 20, 30):
-        assert (await project.run(None, {"id": number})).status == "completed"
-    ledger.fault(error="no", tool="get", where={"id": 41})
-    record = await project.run(None, {"id": 40})
-    assert [step.status for step in record.steps.values()] == ["completed", "completed", "failed", "pending"]
-    assert [each["arguments"]["id"] for each in ledger.calls()] == [10, 11, 0, 20, 21, 0, 30, 31, 0, 40, 41]

@@ -134,7 +134,9 @@ async def test_a_nightly_flow_creates_nothing_new_when_run_again(project, ledger
     )
     first, second = await project.run(nightly), await project.run(None)
     assert called(ledger, "create") == list(range(9))
-    assert first.output == second.output and second.output["rows"][-1]["made"] == {"id": 2}
+    assert (first.output["remembered"], second.output["remembered"], second.output["succeeded"]) == (1, 10, 10)
+    assert [row | {"_remembered": True} for row in first.output["rows"]] == second.output["rows"]
+    assert second.output["rows"][-1]["made"] == {"id": 2}
 
 
 async def test_once_holds_between_overlapping_runs_and_after_an_unknown_write(project, ledger):
@@ -217,7 +219,7 @@ async def test_large_results_stay_out_of_history(project, ledger):
 
 
 async def test_a_table_goes_on_from_batch_to_batch(project, ledger, monkeypatch):
-    monkeypatch.setattr("chainstay.engine.row_scheduler.SLICE_SECONDS", 0.15)
+    monkeypatch.setattr("chainstay.engine.batch_context.SLICE_SECONDS", 0.15)
     record = await project.run(flow(ledger, each("add", "create")), rows=ids(600))
     history = await project.runs.client.get_workflow_handle(record.id).fetch_history()
     assert (record.output["succeeded"], called(ledger, "create")) == (600, list(range(600)))

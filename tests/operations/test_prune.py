@@ -14,7 +14,7 @@ from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.operations import prune as pruning
 from chainstay.runs.control import Runs
 from chainstay.storage.blobs import run_folder
-from chainstay.storage.namespace_marker import stamp
+from chainstay.storage.namespace_marker import mark_journal
 from chainstay.worker import ChainstayPlugin, build_worker
 from tests.support.flows import called, each, flow, ids, value
 from tests.support.project import until
@@ -110,8 +110,8 @@ async def test_a_launch_is_spared_until_it_is_clear_that_it_never_starts(idle_pr
     project, runtime = idle_project, idle_project.runs.runtime
     queued = await project.start(SIMPLE, rows=ids(3))
     launch = await prepare_launch(runtime, lambda: runtime.catalog.named("flow"), "about-to-start", "token", None)
-    await save_launch(runtime, launch)
-    await stamp(project.runs.client, runtime.blobs, launch.run.journal, launch.run.id)
+    await save_launch(runtime.blobs, launch)
+    await mark_journal(project.runs.client, runtime.blobs, launch.run.journal, launch.run.id)
     assert (await prune(project)).runs == []
     later()
     assert (await prune(project)).runs == ["about-to-start"]

@@ -117,7 +117,7 @@ async def test_repeat_fails_at_its_max(project, ledger):
 
 
 async def test_a_long_run_continues_as_new_with_its_waits_and_timers(project, monkeypatch):
-    monkeypatch.setattr("chainstay.workflows.run_state._MOST_EVENTS", 40)
+    monkeypatch.setattr("chainstay.engine.first_state.TUNING.long_history", 40)
     count = value("count", n="{{ (previous.n or 0) + 1 }}") | {"repeat": {"until": "{{ result.n == 60 }}"}}
     ask = {"id": "ask", "type": "approval", "message": "Go?", "needs": []}
     pause = {"id": "pause", "type": "wait", "duration": "1s", "needs": []}

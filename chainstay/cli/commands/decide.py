@@ -1,17 +1,35 @@
 """The commands that carry a run on. `continue_run.py` does the work, and is imported once Temporal is starting."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from chainstay.cli.common import asynchronous, connected_quietly, json_option
+from chainstay.cli.common import asynchronous, connected_quietly, flows_option, json_option, load_settings
 from chainstay.cli.inputs import read_json
 from chainstay.cli.options import OutputOptions, out_option, run_argument, user, wait_option, yes_option
 
+
+def _row_numbers(_context: click.Context, _option: click.Parameter, text: str | None) -> list[tuple[int, int]] | None:
+    if text is None:
+        return None
+    found = [re.fullmatch(r" *([0-9]{1,12}) *(?:- *([0-9]{1,12}) *)?", part) for part in text.split(",")]
+    rows = [(int(each[1]), int(each[2] or each[1])) for each in found if each]
+    if len(rows) < len(found) or not all(1 <= first <= last for first, last in rows):
+        raise click.BadParameter("give row numbers from 1, and ranges from low to high, such as 1,4-9.")
+    return rows
+
+
 _request_option = click.option("--request", metavar="ID", help="The wait to settle.  [default: the oldest]")
 _all_option = click.option("--all", "every", is_flag=True, help="Settle every wait of this kind.")
+_only_option = click.option(
+    "--only",
+    metavar="ROWS",
+    callback=_row_numbers,
+    help="Decide only these rows, such as 1,4-9. The others go on waiting.",
+)
 _reason_option = click.option("--reason", default="", help="Why, for the audit.")
 
 
@@ -37,17 +55,36 @@ async def resume(run_id: str, wait: bool, **wanted: Any) -> int:
 @_command(
     click.option("--unknown", is_flag=True, help="Resend writes whose outcome is unknown. It can duplicate them."),
     click.option("--skip-unknown", is_flag=True, help="Go on without the writes whose outcome is unknown."),
+    click.option("--reload", is_flag=True, help="Carry on with the flow's file as it is now."),
+    click.option(
+        "--from", "from_step", metavar="STEP", help="Redo this step and what follows, except finished writes."
+    ),
+    click.option("--dry-run", is_flag=True, help="Say what would be kept and redone, and stop there."),
+    flows_option,
     yes_option,
 )
-async def retry(run_id: str, unknown: bool, skip_unknown: bool, wait: bool, **wanted: Any) -> int:
+async def retry(
+    run_id: str,
+    unknown: bool,
+    skip_unknown: bool,
+    reload: bool,
+    from_step: str | None,
+    dry_run: bool,
+    flows: Path | None,
+    wait: bool,
+    **wanted: Any,
+) -> int:
     """Redo only what failed in a run that has ended."""
     if unknown and skip_unknown:
         raise click.UsageError("Give --unknown or --skip-unknown, not both.")
-    async with connected_quietly() as runs:
+    async with connected_quietly(load_settings(flows=flows)) as runs:
         from chainstay.cli import continue_run
 
-        how = "resend" if unknown else "skip" if skip_unknown else "keep"
-        return await continue_run.retry(runs, await runs.get(run_id).view(), how, OutputOptions(**wanted), wait=wait)
+        doubts = "resend" if unknown else "skip" if skip_unknown else "keep"
+        how = {"unknown": doubts, "reload": reload, "from_step": from_step}
+        return await continue_run.retry(
+            runs, await runs.get(run_id).view(), how, OutputOptions(**wanted), wait=wait, dry_run=dry_run
+        )
 
 
 @_command()
@@ -59,13 +96,13 @@ async def cancel(run_id: str, wait: bool, **wanted: Any) -> int:
         return await continue_run.cancel(runs, await runs.get(run_id).view(), OutputOptions(**wanted), wait=wait)
 
 
-@_command(_request_option, _all_option, _reason_option, yes_option)
+@_command(_request_option, _all_option, _only_option, _reason_option, yes_option)
 async def approve(**options: Any) -> int:
     """Approve what a run waits for."""
     return await _settle("approve", **options)
 
 
-@_command(_request_option, _all_option, _reason_option)
+@_command(_request_option, _all_option, _only_option, _reason_option)
 async def deny(**options: Any) -> int:
     """Refuse what a run waits for."""
     return await _settle("deny", **options)
@@ -88,6 +125,7 @@ async def answer(value: str, **options: Any) -> int:
     click.option("--skip", is_flag=True, help="Go on without it."),
     click.option("--fail", is_flag=True, help="Count it as failed."),
     click.option("--request", metavar="ID", help="The wait to settle.  [default: all]"),
+    _only_option,
     _reason_option,
     yes_option,
 )
@@ -111,11 +149,12 @@ async def _settle(
     as_json: bool,
     yes: bool = False,
     value: Any = None,
+    only: list[tuple[int, int]] | None = None,
 ) -> int:
     async with connected_quietly() as runs:
         from chainstay.cli import continue_run
         from chainstay.protocol.decisions import Decision
 
-        decision = Decision(action=action, id=request, reason=reason, by=user(), value=value)
+        decision = Decision(action=action, id=request, reason=reason, by=user(), value=value, only=only)
         view = await runs.get(run_id).view()
         return await continue_run.settle(runs, view, decision, OutputOptions(out, as_json, yes), every=every, wait=wait)

@@ -36,7 +36,7 @@ async def tools(connection: str, as_json: bool, **places: Path | None) -> None:
     from chainstay.cli.servers import Servers
 
     async with Servers(load_settings(**places)) as servers:
-        await list_tools(servers, servers.link(*servers.find(connection)), as_json=as_json)
+        await list_tools(servers, servers.resolved(*servers.find(connection)), as_json=as_json)
 
 
 @click.command()
@@ -92,6 +92,6 @@ async def login(connection: str, no_browser: bool, **places: Path | None) -> Non
             webbrowser.open(url)
 
     async with Servers(load_settings(**places)) as servers:
-        link = servers.link(*servers.find(connection))
-        await oauth.login(link.endpoint, servers.settings.private_folder(""), show)
-    say(f"Logged in to {link.name}.")
+        resolved = servers.resolved(*servers.find(connection))
+        await oauth.login(resolved.endpoint, servers.settings.private_folder(""), show)
+    say(f"Logged in to {resolved.name}.")

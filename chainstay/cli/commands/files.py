@@ -17,7 +17,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @asynchronous
 async def check(files: tuple[Path, ...], live: bool, connections: Path | None) -> int:
     """Report every problem in flow files."""
-    from chainstay.cli.check_flow import find_problems, unset_variables
+    from chainstay.cli.check_flow import find_problems, orphaned_keys, unset_variables
     from chainstay.cli.servers import Servers
 
     found: dict[str, None] = {}
@@ -25,11 +25,14 @@ async def check(files: tuple[Path, ...], live: bool, connections: Path | None) -
         async with Servers(load_settings(flows=file.resolve().parent, connections=connections)) as servers:
             problems = await find_problems(servers, file, live=live)
             unset = [] if problems else unset_variables(servers, file)
+            orphans = [] if problems else await orphaned_keys(servers, file)
             is_flow = not problems and file.resolve() != servers.settings.connections.resolve()
             notes = servers.catalog.at(file).notes if is_flow else []
         found |= dict.fromkeys(problems)
         if not problems:
             say("\n".join([f"{file} is valid.", *notes]))
+        for line in orphans:
+            say(line)
         if unset:  # No fault of the file's: the workers may have them.
             remedy = "Set each where the flow runs, or in a .env beside the connections file."
             say(f"Variables that are not set here: {', '.join(unset)}. {remedy}")

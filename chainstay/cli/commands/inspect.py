@@ -35,9 +35,12 @@ async def status(run_id: str, out: Path | None, step: str | None, as_json: bool)
     if step and not out:
         raise click.UsageError("--step chooses the rows for --out, so give that too.")
     async with connected_quietly() as found:
+        from chainstay.cli.follow_run import warn_if_unserved
         from chainstay.cli.output.reports import show_status
 
         await show_status(found, run_id, out, step, as_json=as_json)
+        if not as_json:
+            await warn_if_unserved(found, await found.get(run_id).view())
 
 
 @click.command()

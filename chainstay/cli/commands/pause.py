@@ -22,7 +22,9 @@ async def pause(connection: str, writes: bool, flows: Path | None, connections: 
     """Hold new calls to every connection of this name, on every worker."""
     async with connected(load_settings(flows=flows, connections=connections)) as runs:
         from chainstay.connections.pause import set_pause
+        from chainstay.upgrade.pauses import upgrade_pauses
 
+        await upgrade_pauses(runs.client)
         before = await set_pause(runs.client, connection, "writes" if writes else "all")
         reads = " Its reads were paused too, and now go on." if writes and before == "all" else ""
         say(f"{'Writes to' if writes else 'Calls to'} {connection} are paused until `chainstay unpause`.{reads}")
@@ -42,7 +44,9 @@ async def unpause(connection: str, flows: Path | None, connections: Path | None)
     """Let a paused connection's calls go on."""
     async with connected(load_settings(flows=flows, connections=connections)) as runs:
         from chainstay.connections.pause import set_pause
+        from chainstay.upgrade.pauses import upgrade_pauses
 
+        await upgrade_pauses(runs.client)
         if await set_pause(runs.client, connection, None):
             say(f"Calls to {connection} go on.")
         else:
@@ -51,13 +55,11 @@ async def unpause(connection: str, flows: Path | None, connections: Path | None)
 
 
 def _names(catalog: "Catalog") -> list[str]:
-    from chainstay.connections.resolve import inline_name
-
     try:
         names = set(catalog.connections().connections)
     except ChainstayError:  # A broken file must not stand in the way of a pause.
         names = set()
     for flow in catalog.flows().values():
         used = (each for step in flow.steps for each in step.connections_used())
-        names.update(flow.connections, (inline_name(each) for each in used if not isinstance(each, str)))
+        names.update(flow.connections, (each.inline_name for each in used if not isinstance(each, str)))
     return sorted(names)

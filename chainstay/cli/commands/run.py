@@ -1,7 +1,6 @@
 """`run` and `start`. `start_run.py` does the work, and is imported once Temporal is starting."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,29 +15,12 @@ from chainstay.cli.common import (
     load_settings,
 )
 from chainstay.cli.inputs import input_options
-from chainstay.cli.options import OutputOptions, out_option, wait_option, yes_option
+from chainstay.cli.options import OutputOptions, StartOptions, out_option, wait_option, yes_option
 
 if TYPE_CHECKING:
     from chainstay.engine.runtime import Runtime
 
 _LONGEST_ID = 200
-
-
-@dataclass(frozen=True)
-class StartOptions:
-    """What a run is to be started with."""
-
-    input_json: str | None = None
-    pairs: tuple[str, ...] = ()
-    rows: Path | None = None
-    sheet: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    dates: str | None = None
-    totals: str | None = None
-    limit: int | None = None
-    dry_run: bool = False
-    run_id: str | None = None
 
 
 def _run_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """A run's progress on standard error, as plain lines. `live.py` adds what a terminal can do."""
 
-import os
 import sys
 import time
 
@@ -21,6 +20,7 @@ class Display:
         self._streams: set[tuple[str, str]] = set()
         self._speaking: tuple[str, str] | None = None
         self._mid_line = False
+        self._held: str | None = None
 
     def show(self, record: Record, lines: list[Line]) -> None:
         # A step's own words come after the end of the steps before it, and before its own end.
@@ -28,11 +28,14 @@ class Display:
         said = 0
         for name, step in record.steps.items():
             for line in lines[said : ends.get(name, 0)]:
-                self._feed(line)
+                self._live_line(line)
                 said += 1
             self._step(name, step)
         for line in lines[said:]:
-            self._feed(line)
+            self._live_line(line)
+        if record.held and record.held != self._held:
+            self.say(f"The run is held, and goes on when this is over: {record.held}", "yellow")
+        self._held = record.held
 
     def say(self, text: str, style: str = "") -> None:
         self._speaking = None
@@ -79,7 +82,7 @@ class Display:
         details = describe_step(step)
         self.say(f"{name}: {step.status}{details and f' ({details})'}")
 
-    def _feed(self, line: Line) -> None:
+    def _live_line(self, line: Line) -> None:
         step, stream = line["step"], (line["step"], line["stream"])
         if line["kind"] == "log":
             self.say(f"{step}: {line['text']}")
@@ -92,11 +95,3 @@ class Display:
             self._streams.add(stream)
             self._speaking, self._mid_line = stream, not line["text"].endswith("\n")
             self._write(printable(line["text"]))
-
-
-def open_display() -> Display:
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        return Display()
-    from chainstay.cli.output.live import LiveDisplay
-
-    return LiveDisplay()

@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 from chainstay.cli.common import counted, printable, say
-from chainstay.cli.follow_run import warn_if_unserved
 from chainstay.cli.output.results import print_json, print_record, write_out
 from chainstay.cli.output.wording import describe_end, describe_step, describe_waits
 from chainstay.clients.tables import write_rows
@@ -35,7 +34,7 @@ async def list_runs(runs: Runs, limit: int, status: str | None, *, as_json: bool
         print_json([record.model_dump(exclude={"output", "steps"}) for record in records])
     elif records:
         rows = [(each.id, each.flow, each.status, _local(each.started_at)) for each in records]
-        _print(*_aligned([("RUN", "FLOW", "STATUS", "STARTED"), *rows]))
+        print_table([("RUN", "FLOW", "STATUS", "STARTED"), *rows])
     else:
         say("There are no runs to list.")
 
@@ -57,9 +56,9 @@ async def show_status(runs: Runs, run_id: str, out: Path | None, step: str | Non
         return
     _print(f"{record.id}: {record.status} (flow {record.flow}, started {_local(record.started_at)})")
     _print(*_aligned([("", name, each.status, describe_step(each)) for name, each in record.steps.items()]))
+    _print(*([f"Held: {record.held}"] if record.held else []))
     _print(*(f"{name}: {note}" for name, each in record.steps.items() for note in each.notes))
     _print(*(describe_end(record) if view.ended else describe_waits(record, [])))
-    await warn_if_unserved(runs, view)
 
 
 async def show_audit(runs: Runs, run_id: str, out: Path | None, *, waiting: bool, as_json: bool) -> None:
@@ -103,7 +102,14 @@ def _describe(line: dict[str, Any]) -> str:
     else:
         call = " ".join(filter(None, map(as_text, (line["connection"], line["tool"], line["arguments"]))))
         attempts = counted(line["attempts"], "attempt") if line["attempts"] > 1 else ""
-        parts = [call, line["outcome"], attempts, decided, line["error"] or ""]
+        parts = [
+            call,
+            line["outcome"],
+            "found by `confirm`" * line["confirmed"],
+            attempts,
+            decided,
+            line["error"] or "",
+        ]
     return "  ".join([_local(line["time"]), place, *filter(None, parts)]).replace("\n", " ")
 
 
@@ -115,6 +121,10 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    _print(*_aligned(rows))
 
 
 def _print(*lines: str) -> None:

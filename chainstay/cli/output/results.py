@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from chainstay.activities.write_table import export
 from chainstay.cli.common import counted, printable, say
 from chainstay.clients.tables.writing import replacing
+from chainstay.engine.table_files import export
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps, is_list, kind_of
 from chainstay.protocol.record import Record

@@ -10,16 +10,16 @@ from chainstay.cli.common import printable, say
 from chainstay.cli.output.wording import describe_type
 from chainstay.cli.servers import Servers
 from chainstay.connections import policy
-from chainstay.engine.call import ResolvedConnection
+from chainstay.connections.resolve import ResolvedConnection
 from chainstay.flow.connection import Connection
 from chainstay.json_schema.schema import Schema
 from chainstay.json_values import as_text, dumps, shorten
 
 
-async def list_tools(servers: Servers, link: ResolvedConnection, *, as_json: bool) -> None:
-    found = list((await servers.tools(link)).values())
+async def list_tools(servers: Servers, resolved: ResolvedConnection, *, as_json: bool) -> None:
+    found = list((await servers.tools(resolved)).values())
     found = servers.secrets.clean(found, dumps(found))
-    listed = [tool | _verdict(link.spec, tool) for tool in found if policy.is_allowed(link.spec, tool["name"])]
+    listed = [tool | _verdict(resolved.spec, tool) for tool in found if policy.is_allowed(resolved.spec, tool["name"])]
     if as_json:
         click.echo(printable(json.dumps(listed, indent=2, ensure_ascii=False)))
     elif listed:
@@ -27,7 +27,7 @@ async def list_tools(servers: Servers, link: ResolvedConnection, *, as_json: boo
     if len(listed) < len(found):
         say(f"The connection's `tools` leaves out {len(found) - len(listed):,} more.")
     elif not found:
-        say(f"{link.name} has no tools.")
+        say(f"{resolved.name} has no tools.")
 
 
 def _verdict(connection: Connection, tool: policy.Tool) -> dict[str, Any]:

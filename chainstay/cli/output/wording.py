@@ -7,6 +7,7 @@ from typing import Any
 from chainstay.cli.common import counted
 from chainstay.engine.waits import describe_call
 from chainstay.json_values import shorten
+from chainstay.protocol.decisions import describe_rows
 from chainstay.protocol.record import Counts, Preview, Record, StepRecord, Usage, Wait, total_tokens
 
 _HEADINGS = {
@@ -72,6 +73,8 @@ def describe_waits(record: Record, again: list[str]) -> Iterator[str]:
         yield describe_wait(wait)
         for (name, *rest), remark in _remedies(wait):
             yield f"  {command(name, record.id, *rest, *which, *again)}{remark and f'  # {remark}'}"
+        if wait.count > 1 and wait.rows and wait.kind != "question":
+            yield f"  Add --only to decide some of the rows {describe_rows(wait.rows)}."
         if wait.count > len(wait.calls) > 0:
             listing = command("audit", record.id, "--waiting", "--out", "waiting.csv")
             yield f"  {listing}  # lists all {wait.count:,}"
@@ -122,6 +125,14 @@ def describe_preview(step: str, preview: Preview) -> Iterator[str]:
     yield from (f"  {describe_call(call)}" for call in preview.samples)
 
 
+def describe_retry(kept: list[str], redone: dict[str, str], removed: list[str]) -> Iterator[str]:
+    yield f"Kept as they ended: {', '.join(kept) or 'none'}."
+    if removed:
+        yield f"No longer in the flow: {', '.join(removed)}."
+    yield "Run again, keeping each finished write:" if redone else "There is nothing to run again."
+    yield from (f"  {name}: {why}" for name, why in redone.items())
+
+
 def describe_end(record: Record) -> Iterator[str]:
     """Why rows and the run failed, then the closing line."""
     failures = {name: step.rows for name, step in record.steps.items() if step.rows and step.rows.failed}
@@ -138,7 +149,9 @@ def describe_end(record: Record) -> Iterator[str]:
 
 def _rows(rows: Counts) -> str:
     others = [f"{count:,} {how}" for how, count in (("failed", rows.failed), ("skipped", rows.skipped)) if count]
-    return ", ".join([f"{counted(rows.succeeded, 'row')} succeeded", *others])
+    remembered = f" ({rows.remembered:,} remembered by `once`, with no call)" if rows.remembered else ""
+    inside = [f"{rows.failed_inside:,} of those inside sub-flows"] if rows.failed_inside else []
+    return ", ".join([f"{counted(rows.succeeded, 'row')} succeeded{remembered}", *others[:1], *inside, *others[1:]])
 
 
 def _causes(rows: Counts) -> str:

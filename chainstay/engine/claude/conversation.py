@@ -7,15 +7,14 @@ cannot fork it, and `retry` carries on after the last reply.
 from functools import reduce
 from typing import Any
 
-from chainstay.clients.claude.messages import calls_of, sendable, text_of, whole_secrets
+from chainstay.clients.claude.messages import calls_of, sendable, text_of
 from chainstay.clients.claude.reply import Json, Reply
-from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.call import CallContext
 from chainstay.engine.claude.prompts import Prompt
 from chainstay.json_values import digest, dumps, loads
 from chainstay.protocol.record import Message, Usage, add_counts
 
 PROMPT_DIFFERS = "Tools may have written already, so the conversation went on from its first prompt, which now differs."
-_RECENT = 32
 
 
 class Offer(Message):
@@ -30,6 +29,8 @@ class Offer(Message):
 
 
 class Opening(Message):
+    """How a conversation begins."""
+
     prompt: Prompt
     offers: dict[str, Offer] = {}
     """By the name that Claude sees. Thinking is signed against the tools, so they never change."""
@@ -37,6 +38,8 @@ class Opening(Message):
 
 
 class Exchange(Message):
+    """One reply of Claude's, and what it was a reply to."""
+
     said: list[Json] = []
     """The user's blocks that Claude replied to, unless it replied to the opening or carried on after a pause."""
     whole: list[Json] = []
@@ -61,72 +64,53 @@ class Exchange(Message):
         return [block for block in self.message["content"] if block["type"] == "tool_use"]
 
 
-class Recent:
-    """The exchanges of the conversations that a worker had last, so that a turn reads only what is new."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, list[Exchange]] = {}
-
-    def take(self, folder: str) -> list[Exchange]:
-        return self._known.pop(folder, [])
-
-    def keep(self, folder: str, exchanges: list[Exchange]) -> None:
-        self._known[folder] = exchanges
-        if len(self._known) > _RECENT:
-            del self._known[next(iter(self._known))]
-
-    async def close(self) -> None:
-        self._known.clear()
-
-
 class Conversation:
-    def __init__(self, work: BatchContext, folder: str) -> None:
+    """The blobs of one conversation."""
+
+    def __init__(self, context: CallContext, folder: str) -> None:
         self.folder = folder
-        self._blobs = work.runtime.blobs
-        self._secrets = work.runtime.secrets
+        self._blobs = context.values.blobs
+        self._secrets = context.secrets
 
     @classmethod
-    async def of(cls, work: BatchContext, call: str, prompt: Prompt) -> "Conversation":
+    async def of(cls, context: CallContext, call: str, prompt: Prompt) -> "Conversation":
         """The conversation that a call has about this prompt, unless it is bound to an earlier one."""
-        base = f"{work.batch.run.journal}/conversations/{call}"
+        base = f"{context.job_run.journal}/conversations/{call}"
         own = f"{base}/{digest(dumps(prompt))[:16]}"
-        bound = await work.runtime.blobs.find(f"{base}/bound")
-        if bound and bound.decode() != own:
+        bound = await context.values.blobs.load_if_there(f"{base}/bound", _folder_name)
+        if bound and bound != own:
             prompt.notes.append(PROMPT_DIFFERS)
-        return cls(work, bound.decode() if bound else own)
+        return cls(context, bound or own)
 
     async def bind(self) -> None:
         """Comes before a write. Starting over with a changed prompt would repeat it."""
-        await self._blobs.put(f"{self.folder.rpartition('/')[0]}/bound", self.folder.encode(), durable=True)
+        await self._blobs.put(f"{self.folder.rpartition('/')[0]}/bound", self.folder.encode())
 
     async def begin(self, opening: Opening) -> None:
         await self._blobs.create(f"{self.folder}/opening", self._cleaned(opening))
 
     async def opening(self) -> Opening:
-        return Opening.model_validate_json(await self._blobs.get(f"{self.folder}/opening"))
+        return await self._blobs.load(f"{self.folder}/opening", Opening.model_validate_json)
 
     async def length(self) -> int:
-        return len(await self._blobs.keys(f"{self.folder}/turns"))
+        return len(await self._blobs.names(f"{self.folder}/turns"))
 
     async def exchanges(self, start: int, stop: int) -> list[Exchange]:
-        contents = await self._blobs.get_all([self._key(turn) for turn in range(start, stop)])
-        return [Exchange.model_validate_json(content) for content in contents]
+        return await self._blobs.load_all(
+            [self._key(turn) for turn in range(start, stop)], Exchange.model_validate_json
+        )
 
     async def find(self, turn: int) -> Exchange | None:
-        content = await self._blobs.find(self._key(turn))
-        return None if content is None else Exchange.model_validate_json(content)
+        return await self._blobs.load_if_there(self._key(turn), Exchange.model_validate_json)
 
     async def append(self, turn: int, exchange: Exchange, *, writes: bool) -> Exchange:
         """Gives the exchange that stands, which is another attempt's if that was first."""
-        exchange.events = whole_secrets(exchange.events, self._secrets.redact)
         content = self._cleaned(exchange)
         if writes:
             await self.bind()
-        if not await self._blobs.create(self._key(turn), content):
-            content = await self._blobs.get(self._key(turn))
-        elif writes:  # The journal will say that its calls were sent, even after a power cut.
-            await self._blobs.put(self._key(turn), content, durable=True)
-        return Exchange.model_validate_json(content)
+        if await self._blobs.create(self._key(turn), content):
+            return Exchange.model_validate_json(content)
+        return await self._blobs.load(self._key(turn), Exchange.model_validate_json)
 
     def _key(self, turn: int) -> str:
         return f"{self.folder}/turns/{turn:07}"
@@ -134,6 +118,12 @@ class Conversation:
     def _cleaned(self, message: Message) -> bytes:
         content = dumps(message)
         return dumps(self._secrets.clean(loads(content), content))
+
+
+def _folder_name(content: bytes) -> str:
+    if not content:
+        raise ValueError("empty")
+    return content.decode()
 
 
 def later_messages(exchanges: list[Exchange], said: list[Json]) -> list[Json]:

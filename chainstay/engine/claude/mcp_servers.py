@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from chainstay.connections import policy, resolve
-from chainstay.engine.call import CallContext, ResolvedConnection
+from chainstay.connections.resolve import ResolvedConnection
+from chainstay.engine.call import CallContext
 from chainstay.errors import ChainstayError
 from chainstay.flow.connection import Connection
 from chainstay.json_values import as_text, dumps, is_list, loads
@@ -19,8 +20,10 @@ _SERVERS = TypeAdapter(list[Server])
 
 @dataclass(frozen=True)
 class McpServer:
+    """One server that a Claude step may use, before it is resolved."""
+
     name: str
-    """No other source of the step has it."""
+    """No other server of the step has it."""
     written: str | Connection
     tools: list[str]
     """What the step narrows it to; empty means all."""
@@ -28,30 +31,30 @@ class McpServer:
     listed: bool = False
     """It is one of `servers`."""
 
-    async def link(self, context: CallContext, tool: str | None = None) -> ResolvedConnection:
+    async def resolved(self, context: CallContext, tool: str | None = None) -> ResolvedConnection:
         if not self.listed or isinstance(self.written, str):
-            return await context.link(self.written, tool)
-        # Made for this call alone, so it must stay out of the batch's cache of links.
-        link = await context.compute(lambda spec, scope: resolve.resolve(self.name, spec, scope), self.written)
+            return await context.connection(self.written, tool)
+        # Made for this call alone, so it must stay out of the batch's cache of connections.
+        connection = await context.compute(lambda spec, scope: resolve.resolve(self.name, spec, scope), self.written)
         if tool is not None:
-            policy.check_allowed(link, tool)
-        await context.work.hold(link, write=False)
-        return link
+            policy.check_allowed(connection, tool)
+        await context.check_pause(connection, write=False)
+        return connection
 
-    def allows(self, link: ResolvedConnection, tool: str) -> bool:
-        return policy.is_allowed(link.spec, tool) and (not self.tools or policy.matches(tool, self.tools))
+    def allows(self, connection: ResolvedConnection, tool: str) -> bool:
+        return policy.is_allowed(connection.spec, tool) and (not self.tools or policy.matches(tool, self.tools))
 
 
-async def find_sources(step: ClaudeStep, context: CallContext) -> list[McpServer]:
+async def find_servers(step: ClaudeStep, context: CallContext) -> list[McpServer]:
     found = await _connections(step, context)
     if isinstance(step, McpMessage):
         found = found or await _servers(step.servers, context)
         if not found:
             raise ChainstayError("invalid_input", f"{NO_SERVERS[0].upper()}{NO_SERVERS[1:]}.")
-    names = [source.name for source in found]
+    names = [server.name for server in found]
     return [
-        replace(source, name=f"{source.name}-{index + 1}") if source.name in names[:index] else source
-        for index, source in enumerate(found)
+        replace(server, name=f"{server.name}-{index + 1}") if server.name in names[:index] else server
+        for index, server in enumerate(found)
     ]
 
 
@@ -59,7 +62,7 @@ async def _connections(step: ClaudeStep, context: CallContext) -> list[McpServer
     found = []
     for use in step.uses():
         if isinstance(use.connection, Connection):
-            found.append(McpServer(resolve.inline_name(use.connection), use.connection, use.tools))
+            found.append(McpServer(use.connection.inline_name, use.connection, use.tools))
             continue
         given = await context.render(use.connection)
         for name in given if is_list(given) else [given]:
@@ -71,16 +74,16 @@ async def _connections(step: ClaudeStep, context: CallContext) -> list[McpServer
 
 async def _servers(written: list[Server] | str, context: CallContext) -> list[McpServer]:
     if isinstance(written, list):
-        return [await _source(server, context, authored=True) for server in written]
-    sources = []
-    for server in _read_servers(await context.render(written)):
-        context.work.runtime.secrets.add(server.authorization_token or "")
-        inert = Server.model_validate(_inert(server.model_dump()))
-        sources.append(await _source(inert, context, authored=not uses_data(written)))
-    return sources
+        return [await _listed(server, context, authored=True) for server in written]
+    servers = []
+    for listed in _read_servers(await context.render(written)):
+        context.secrets.add(listed.authorization_token or "")
+        inert = Server.model_validate(_inert(listed.model_dump()))
+        servers.append(await _listed(inert, context, authored=not uses_data(written)))
+    return servers
 
 
-async def _source(server: Server, context: CallContext, *, authored: bool) -> McpServer:
+async def _listed(server: Server, context: CallContext, *, authored: bool) -> McpServer:
     written = server.tool_configuration.allowed_tools
     tools = [
         as_text(each) for value in await context.render(written) for each in (value if is_list(value) else [value])

@@ -61,7 +61,7 @@ class Prompt(Message):
 async def render_prompt(step: ClaudeStep, context: CallContext) -> Prompt:
     prompt = await context.compute(_render, step)
     written = prompt.model_dump()
-    cleaned = context.work.runtime.secrets.clean(written, dumps(written))
+    cleaned = context.secrets.clean(written, dumps(written))
     if cleaned != written:
         prompt = Prompt(**cleaned)
         prompt.notes.append("The prompt held a credential, which was not sent to Claude.")
@@ -85,7 +85,7 @@ def _render(step: ClaudeStep, scope: Scope) -> Prompt:
 async def find_account(step: ClaudeStep, context: CallContext) -> Account:
     written = connection.Account()
     if step.account is not None:
-        name, accounts = await context.text(step.account), (await context.work.declared()).accounts
+        name, accounts = await context.text(step.account), (await context.declared()).accounts
         if name not in accounts:
             known = suggest(name[:100], accounts, "accounts")
             message = (
@@ -96,7 +96,7 @@ async def find_account(step: ClaudeStep, context: CallContext) -> Account:
     source = written.api_key if step.api_key is None else step.api_key
     key = None if source is None else await context.text(source)
     for secret in (key, os.environ.get("ANTHROPIC_API_KEY"), os.environ.get("ANTHROPIC_AUTH_TOKEN")):
-        context.work.runtime.secrets.add((secret or "").strip())
+        context.secrets.add((secret or "").strip())
     # Every request carries a key, so data may not choose the host.
     url = written.base_url and await context.compute(render_address, {"url": written.base_url, "token": "key"})
     return Account(key, url or None)
@@ -104,27 +104,26 @@ async def find_account(step: ClaudeStep, context: CallContext) -> Account:
 
 def stream_name(context: CallContext, request: int = 0) -> str:
     """The same on every attempt and on `retry`, so that a watcher withdraws the text that is replaced."""
-    batch = context.work.batch
-    return digest(dumps([batch.run.journal, batch.unit, context.entry["i"], request]))[:12]
+    batch = context.batch
+    return digest(dumps([batch.run.journal, batch.unit, context.index, request]))[:12]
 
 
 async def ask(step: ClaudeStep, context: CallContext, account: Account, body: Json, stream: str | None) -> Reply:
-    """One request, whose text goes to the run's feed under the name `stream`."""
-    work = context.work
-    if work.batch.tokens_left is not None and work.batch.tokens_left <= 0:
+    """One request, whose text goes to the run's live output under the name `stream`."""
+    if context.batch.tokens_left is not None and context.batch.tokens_left <= 0:
         raise ChainstayError("too_large", "The run has used all of its `max_total_tokens`, so Claude was not asked.")
-    claude = work.runtime.client(Claude)
+    claude = context.client(Claude)
     await claude.open(account)
     if stream:
-        work.feed.start(stream)
+        context.live_output.start(stream)
     try:
         async with asyncio.timeout(step.request_timeout):
             reply = await claude.send(
-                account, body, stream=bool(stream), on_text=lambda text: work.feed.text(stream or "", text)
+                account, body, stream=bool(stream), on_text=lambda text: context.live_output.text(stream or "", text)
             )
     except TimeoutError:
         message = f"Claude had not finished within {step.request_timeout:g} s. A longer `timeout` may help."
         raise NoAnswerError("timeout", message) from None
     if stream:
-        work.feed.text(stream, "", last=True)
+        context.live_output.text(stream, "", last=True)
     return reply

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 from chainstay.flow.connection import Connection
 from chainstay.flow.fields import Names, Spec, Text
 from chainstay.flow.step import CallStep, Step
-from chainstay.protocol.conversation import CLAUDE_TOOL, CLAUDE_TURN
+from chainstay.protocol.names import CLAUDE_TOOL, CLAUDE_TURN
 
 EMPTY_PROMPT = "the prompt is empty. Write what Claude should do in `prompt`"
 
@@ -45,6 +45,10 @@ class Narrowed(Spec):
 
 
 class ClaudeStep(CallStep):
+    """A step that prompts Claude."""
+
+    effect = "tools"
+    faked = True
     spends_tokens = True
     default_timeout: ClassVar[float] = 120
 
@@ -83,6 +87,10 @@ class ClaudeStep(CallStep):
     def request_timeout(self) -> float:
         return self.timeout or self.default_timeout
 
+    def target(self) -> str:
+        names = [each if isinstance(each, str) else each.inline_name for each in self.connections_used()]
+        return f"{self.model or 'Claude'}{' with ' * bool(names)}{', '.join(names)}"
+
     def uses(self) -> list[Narrowed]:
         listed = [self.connections] if isinstance(self.connections, str) else self.connections
         return [each if isinstance(each, Narrowed) else Narrowed(connection=each) for each in listed]
@@ -110,11 +118,15 @@ class Part(CallStep):
 
 
 class Turn(Part):
+    """One request to Claude."""
+
     activity = CLAUDE_TURN
     spends_tokens = True
 
 
 class ToolCall(Part):
+    """One call that Claude asked for."""
+
     activity = CLAUDE_TOOL
 
     tool: Step | None = None

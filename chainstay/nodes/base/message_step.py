@@ -8,6 +8,7 @@ from chainstay.flow.step import Step
 
 class MessageStep(Step):
     instant = True
+    effect = "none"
 
     message: Text
     """What to say."""

@@ -1,0 +1,31 @@
+"""Prepares the flow that tells a person of a wait."""
+
+import asyncio
+from typing import Any
+
+from temporalio import activity
+
+from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.launches import prepare_launch, save_launch
+from chainstay.engine.runtime import current_runtime
+from chainstay.protocol import names
+from chainstay.protocol.messages import Options
+from chainstay.protocol.state import Notice
+
+
+@activity.defn(name=names.NOTIFY)
+@translates_errors
+async def notify(notice: Notice) -> dict[str, Any]:
+    """Gives its id and its launch."""
+    runtime = current_runtime.get()
+    run, wait = notice.run, notice.wait
+    flow = await asyncio.to_thread(runtime.catalog.named, wait.notify or "")
+    about = {
+        "run": run.id.partition("/")[0],
+        "flow": run.flow,
+        **wait.model_dump(include={"id", "kind", "step", "message"}),
+    }
+    given = {name: value for name, value in about.items() if flow.inputs is None or name in flow.inputs}
+    child = f"{run.id}/notify-{wait.id}"
+    launch = await prepare_launch(runtime, lambda: flow, child, "notify", given, options=Options(quiet=True, depth=1))
+    return {"id": child, "launch": await save_launch(runtime.blobs, launch)}

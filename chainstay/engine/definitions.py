@@ -1,0 +1,149 @@
+"""A flow and its sub-flows as a run recorded them. The run goes by these, whatever happens to the files."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from chainstay.engine.catalog import Catalog, store_flow
+from chainstay.flow import graph
+from chainstay.flow.model import Flow
+from chainstay.flow.step import CallStep, Step
+from chainstay.formats.native import restore_flow
+from chainstay.json_values import digest, dumps, loads
+from chainstay.nodes import Specs
+from chainstay.protocol.messages import Options, Run
+from chainstay.protocol.state import Planned
+from chainstay.secrets.vault import Secrets
+from chainstay.storage.blobs import Blobs
+
+Defaults = dict[str, dict[str, Any]]
+"""For each class of spec, the default of each field."""
+_AROUND_THE_CALL = CallStep.model_fields.keys() - {"type", "select", "fail_when", "repeat"} | {"confirm"}
+
+
+@dataclass
+class RecordedFlow:
+    """One flow of a definition, and what a worker has learnt about it."""
+
+    flow: Flow
+    flows: dict[str, "RecordedFlow"]
+    """Every flow of the definition, this one too."""
+    plan: list[Planned] | None = None
+    quick: set[str] = field(default_factory=set)
+    """The steps whose last call here answered at once."""
+    heavy: dict[tuple[str, str | None], tuple[bool, list[str]]] = field(default_factory=dict)
+    """For each step or part of one, whether its templates loop, and the values that they read."""
+
+    @cached_property
+    def steps(self) -> dict[str, Step]:
+        return {step.id: step for step in self.flow.steps}
+
+    def redone(self, options: Options) -> set[str]:
+        """The steps that a retry makes afresh, whatever became of them before."""
+        if options.redo_from == "*":
+            return set(self.steps)
+        asked = graph.following(self.flow, options.redo_from) if options.redo_from in self.steps else set()
+        return asked | {step.id for step in self.flow.steps if step.reads_files and options.reloaded}
+
+    def fingerprint(self, step: str, *, call_only: bool = False) -> str:
+        """Changes when the step or a flow that it runs is edited. With `call_only`, when its result may change."""
+        spec = self.steps[step]
+        written = spec.model_dump(mode="json", exclude_unset=True, exclude=_AROUND_THE_CALL if call_only else None)
+        inner = [
+            each.flow.model_dump(mode="json", exclude_unset=True, exclude={"origin"}) for each in self.inside(spec)
+        ]
+        return digest(dumps([written, inner]))
+
+    def inside(self, step: Step) -> list["RecordedFlow"]:
+        """The flows that a step runs, at any depth."""
+        names = list(dict.fromkeys(step.flows_used()))
+        for name in names:  # It grows meanwhile.
+            used = (other for each in self.flows[name].flow.steps for other in each.flows_used())
+            names += [other for other in dict.fromkeys(used) if other not in names]
+        return [self.flows[name] for name in names]
+
+
+def definition_content(flows: dict[str, Flow]) -> bytes:
+    """With the defaults of the day, so that a release which changes one does not change the runs under way."""
+    kinds = {type(spec) for flow in flows.values() for spec in _specs_in(flow)}
+    defaults = {kind.__name__: defaults_of(kind) for kind in sorted(kinds, key=lambda kind: kind.__name__)}
+    return dumps(
+        {"version": 2, "flows": {name: store_flow(flow) for name, flow in flows.items()}, "defaults": defaults}
+    )
+
+
+@cache
+def defaults_of(kind: type[BaseModel]) -> dict[str, Any]:
+    """A default that is itself a spec is left out, since its own class has its defaults."""
+    fields = ((name, each.default) for name, each in kind.model_fields.items() if not each.is_required())
+    return {
+        name: to_jsonable_python(value, fallback=str)
+        for name, value in fields
+        if isinstance(value, str | int | float | list | dict | None)
+    }
+
+
+class Definitions:
+    """The definitions that one worker has read lately."""
+
+    def __init__(self, blobs: Blobs, specs: Specs, catalog: Catalog, secrets: Secrets) -> None:
+        self._blobs = blobs
+        self._specs = specs
+        self._catalog = catalog
+        self._secrets = secrets
+        self._recent: LRUCache[str, dict[str, RecordedFlow]] = LRUCache(200)
+
+    async def of(self, run: Run) -> RecordedFlow:
+        return (await self.flows(run.definition))[run.flow]
+
+    async def flows(self, key: str) -> dict[str, RecordedFlow]:
+        content_hash = key.rpartition("-")[2]
+        if (flows := self._recent.get(content_hash)) is None:
+            restored = await asyncio.to_thread(self.restore, await self._blobs.load(key))
+            flows = self._recent.setdefault(content_hash, restored)
+        return flows
+
+    def restore(self, stored: dict[str, Any]) -> dict[str, RecordedFlow]:
+        """Reads files, so call it in a thread."""
+        flows: dict[str, RecordedFlow] = {}
+        for name, written in stored["flows"].items():
+            flows[name] = RecordedFlow(restore_flow(written, self._specs), flows)
+            _apply_defaults(flows[name].flow, stored.get("defaults") or _first_defaults())
+            self._catalog.current(flows[name].flow)  # Puts the file's written credentials in this worker's vault.
+            self._secrets.learn(written)
+        return flows
+
+
+@cache
+def _first_defaults() -> Defaults:
+    """Format 1 did not store them."""
+    return loads(Path(__file__).with_name("format_1_defaults.json").read_bytes())  # type: ignore[no-any-return]
+
+
+def _apply_defaults(flow: Flow, then: Defaults) -> None:
+    """The fields stay unset, since whether a field was written has a meaning of its own."""
+    for spec in _specs_in(flow):
+        kind, fields = type(spec), vars(spec)
+        for name in fields.keys() - spec.model_fields_set:
+            if isinstance(fields[name], BaseModel):  # A default that every step shares.
+                fields[name] = fields[name].model_copy()
+        for name, value in then.get(kind.__name__, {}).items():
+            if name not in spec.model_fields_set and defaults_of(kind).get(name, value) != value:
+                annotation: Any = kind.model_fields[name].annotation
+                fields[name] = TypeAdapter(annotation).validate_python(value)
+
+
+def _specs_in(value: Any) -> Iterator[BaseModel]:
+    if isinstance(value, BaseModel):
+        yield value
+        value = vars(value)
+    for item in list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ():
+        if isinstance(item, BaseModel | dict | list):
+            yield from _specs_in(item)

@@ -1,0 +1,177 @@
+"""`once`: the part of the ledger that outlasts a run.
+
+A write claims its key before it is sent, so that neither an overlapping run nor the run after a crash sends it too. A
+sub-flow or agent under a key has a journal that belongs to the key, so the next run carries on after its writes.
+"""
+
+import asyncio
+import os
+import shlex
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from temporalio import activity
+
+from chainstay.clients.temporal import describe_open
+from chainstay.connections.systems import System, system_of
+from chainstay.engine.batch_context import BatchContext
+from chainstay.errors import ChainstayError
+from chainstay.json_values import as_text, dumps
+from chainstay.storage import once_keys
+from chainstay.storage.entries import Entry
+from chainstay.storage.once_keys import KeyRecord, KeySet
+
+_CALL_POLL = 0.1
+_JOB_POLL = 6.0
+
+
+class OtherSystemError(ChainstayError):
+    """The step's keys belong to another address. That is no single row's fault, so it stops the step."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """Another call has the key."""
+
+    ask_again_in: float = 0
+    """0 if the holder is a job of this very step, whose end brings the next batch."""
+    doubt: str = ""
+    """Set if its outcome will never be known."""
+    lands_by: float = 0
+
+
+class OnceKeys:
+    """The keys of one batch's step."""
+
+    def __init__(self, shared: BatchContext) -> None:
+        self._shared = shared
+        self._blobs = shared.runtime.blobs
+        self._run = shared.batch.run
+        self._holder = f"{self._run.journal}#{self._run.generation}"
+        self._set: KeySet | None = None
+        self._opening = asyncio.Lock()
+        self._texts: dict[int, str] = {}
+        self._jobs = set(shared.batch.busy)
+
+    async def attach(self, entry: Entry, value: Any) -> None:
+        """Gives the call its key."""
+        text = as_text(value)
+        if not text.strip():
+            raise ChainstayError(
+                "invalid_arguments", "The `once` key is empty, so this call cannot be told from others."
+            )
+        async with self._opening:
+            self._set = self._set or await self._find_set()
+        entry["once"] = self._set.key_blob(text)
+        self._texts[entry["i"]] = text
+
+    def detach(self, entry: Entry) -> None:
+        self._texts.pop(entry["i"], None)
+
+    async def read(self, entry: Entry) -> KeyRecord | None:
+        return await once_keys.read(self._blobs, entry["once"])
+
+    async def in_the_way(self, entry: Entry, record: KeyRecord | None, *, may_resend: bool) -> Held | None:
+        """Why the call may not claim a key that has no success yet."""
+        if record is None or ("journal" in record and "holder" not in record):
+            return None
+        if "holder" in record and record["run"] == self._run.id:
+            return Held() if record["call"] in self._jobs and record["call"] != entry["key"] else None
+        if "holder" in record:
+            return Held(_JOB_POLL) if await describe_open(activity.client(), record["run"]) else None
+        if record.get("call") == entry["key"]:
+            return None
+        if time.time() <= record.get("until", 0):
+            return Held(_CALL_POLL)
+        if may_resend:
+            return None
+        if not record:
+            return Held(doubt="This `once` key is damaged in the blob store, so an earlier run may have sent the call.")
+        return Held(
+            doubt=f"Run {record['run']} sent a call with this `once` key and saw no answer.", lands_by=record["until"]
+        )
+
+    async def claim(self, entry: Entry, record: KeyRecord | None, until: float) -> bool:
+        """For a write. Others wait `until` then for its outcome."""
+        return await once_keys.swap(self._blobs, entry["once"], record, self._record(entry, record) | {"until": until})
+
+    async def claim_for_job(self, entry: Entry, record: KeyRecord | None) -> bool:
+        """Also gives the job its journal: the one in which an earlier job with this key wrote, or else a new one."""
+        if record and "journal" in record and (record["call"], record.get("holder")) == (entry["key"], self._holder):
+            entry["shared"] = (record["journal"], record["generation"])
+        else:
+            if record and "journal" in record and (record.get("wrote", True) or record["run"] == self._run.id):
+                journal, generation = record["journal"], record["generation"] + 1
+            elif record is None and "shared" in entry:  # The key was forgotten, but the run's own writes stand.
+                journal, generation = entry["shared"][0], entry["shared"][1] + 1
+            else:
+                journal, generation = f"{once_keys.JOBS}/{os.urandom(16).hex()}", 0
+            new = self._record(entry, record) | {"journal": journal, "generation": generation, "holder": self._holder}
+            await self._blobs.put(f"{journal}/{once_keys.OWNER}", dumps([entry["once"], self._run.root]))
+            if not await once_keys.swap(self._blobs, entry["once"], record, new):
+                return False
+            entry["shared"] = (journal, generation)
+        self._jobs.add(entry["key"])
+        return True
+
+    async def remember(self, entry: Entry, output: Any) -> None:
+        if not self._run.options.dry_run:
+            known = None if entry["i"] in self._texts else await self.read(entry)
+            await self._blobs.put(entry["once"], dumps(self._record(entry, known) | {"output": output}))
+
+    async def release(self, entry: Entry) -> None:
+        """The write certainly had no effect, or the job has ended short of success."""
+        # An attempt that has been replaced would release the claim of the one that replaced it.
+        replaced = self._shared.heartbeat.given_up or self._shared.journal.fenced
+        record = None if replaced or "once" not in entry else await self.read(entry)
+        if not record or "output" in record or record["call"] != entry["key"]:
+            return
+        if "journal" in record:
+            record.pop("holder", None)
+            await self._blobs.put(
+                entry["once"], dumps(record | {"wrote": entry.get("write", False) or record["generation"] > 0})
+            )
+        else:
+            await self._blobs.delete(entry["once"])
+
+    def _record(self, entry: Entry, known: KeyRecord | None) -> KeyRecord:
+        text = self._texts.get(entry["i"]) or (known or {}).get("key", "")
+        return KeyRecord(key=self._shared.runtime.secrets.redact(text), call=entry["key"], run=self._run.id)
+
+    async def _find_set(self) -> KeySet:
+        shared, flow = self._shared, self._shared.recorded.flow
+        flows = {name: each.flow for name, each in shared.recorded.flows.items()}
+        system = await asyncio.to_thread(
+            system_of, shared.step, flow, flows, shared.runtime.catalog.declared, shared.scope
+        )
+        ours = once_keys.new_set(flow.name, shared.step.id, system.name, system.address)
+        ours.named, ours.file = system.named, flow.origin.path if flow.origin else ""
+        sets = await once_keys.sets_of(self._blobs, flow.name, shared.step.id)
+        for each in sets:
+            if each.system == system.name:
+                return each
+        for each in sets:
+            # Keys from before there were systems, or an address that has now been given a name.
+            if not each.system or (not each.named and each.address == system.address):
+                adopted = ours.model_copy(update={"folder": each.folder})
+                if self._run.options.dry_run or await once_keys.adopt(self._blobs, each, adopted):
+                    return adopted
+                sets = await once_keys.sets_of(self._blobs, flow.name, shared.step.id)
+        others = [] if system.named else [each for each in sets if await once_keys.has_keys(self._blobs, each)]
+        if others:
+            raise OtherSystemError("blocked", _other_system(others[0], system))
+        if self._run.options.dry_run or await self._blobs.create(ours.key, dumps(ours)):
+            return ours
+        return await self._blobs.load(ours.key, KeySet.model_validate_json)  # Another run was quicker.
+
+
+def _other_system(other: KeySet, system: System) -> str:
+    move = shlex.join(
+        ["chainstay", "once", "move", other.flow, other.step, "--from", other.system, "--to", system.name]
+    )
+    return (
+        f"The step's `once` keys were made against {other.system}, and it now calls {system.name}, so nothing was "
+        "sent. If that is another system, give its connection a `system`, such as `system: production`, and it gets "
+        f"keys of its own. If it is the same system at a new address, hand the keys over: {move}"
+    )

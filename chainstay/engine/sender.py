@@ -1,0 +1,127 @@
+"""The last stretch of every call: wait for its turn, enter a write in the journal, and send."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from chainstay.clients.stall import has_stalled
+from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.call import Call
+from chainstay.engine.heartbeat import STALL_SECONDS
+from chainstay.engine.metrics import record_call
+from chainstay.engine.once import OnceKeys
+from chainstay.engine.write_ledger import move
+from chainstay.errors import ChainstayError, NoAnswerError
+from chainstay.json_values import MISSING
+from chainstay.protocol.interrupts import BatchOverError
+from chainstay.storage.entries import Entry
+from chainstay.storage.once_keys import KeyRecord
+
+_UNTIMED_SECONDS = 300.0
+"""How long a write that has no timeout is taken to be on its way."""
+
+
+@dataclass(slots=True)
+class TableRow:
+    """A row, and the entry of its call. A single call is a table of one row, which has no item."""
+
+    page: int
+    entry: Entry
+    item: Any = MISSING
+
+
+class Sender:
+    """Lets the calls of one batch leave, in turn and under their timeouts."""
+
+    def __init__(self, shared: BatchContext, once: OnceKeys) -> None:
+        self._shared = shared
+        self._limits = shared.runtime.rate_limits
+        self._once = once
+        self._leeway = STALL_SECONDS
+        """A write leaves within this long of its entry, so that `confirm` can tell when it is overdue."""
+
+    def timeout(self, call: Call) -> float | None:
+        return self._shared.step.timeout or call.timeout if call.timed else call.timeout
+
+    async def clear(self, row: TableRow, call: Call, key: KeyRecord | None) -> bool:
+        """True if the call may leave at once. If not, it is prepared again, since something has changed meanwhile.
+
+        `key` is what its `once` key held when it was last read.
+        """
+        entry, shared = row.entry, self._shared
+        if not await self.wait_turn(call):
+            return False
+        if not call.write:
+            return not call.connection or await self._limits.depart(call.connection)
+        entry["at"] = time.time()
+        entry["lands_by"] = entry["at"] + (self.timeout(call) or _UNTIMED_SECONDS) + self._leeway
+        move(entry, "announce")
+        shared.journal.add(row.page, entry)
+        cleared = False
+        try:
+            await shared.journal.commit()
+            cleared = (
+                ("once" not in entry or not entry["unsafe"] or await self._once.claim(entry, key, entry["lands_by"]))
+                and (not call.connection or await self._limits.depart(call.connection))
+                and self._is_on_time(entry, call)
+            )
+        finally:
+            if not cleared:
+                move(entry, "prove_unsent")
+                shared.journal.add(row.page, entry)
+        if not cleared and key is None:
+            await self._once.release(entry)
+        return cleared
+
+    async def wait_turn(self, call: Call) -> bool:
+        """Waits for the rate limit. False if a connection was edited meanwhile, so the gate must be passed anew."""
+        shared = self._shared
+        edits = shared.edits
+        while call.connection:
+            await shared.check_pause(call.connection, write=call.write)
+            await shared.declared()
+            if shared.edits != edits:
+                return False
+            if not (delay := await self._limits.delay(call.connection)):
+                break
+            await shared.idle(delay)
+        while not await shared.heartbeat.stands():
+            await shared.idle(0.1)
+        if shared.stopping:
+            raise BatchOverError
+        shared.need_time(None if call.delegated else self.timeout(call))
+        return True
+
+    async def send(self, call: Call, entered_at: float) -> Any:
+        """One attempt. A write is held back at the socket if the process has stalled since `entered_at`."""
+        timeout, stalls = self.timeout(call) if call.timed else None, self._shared.runtime.stalls
+        code: str | None = "cancelled"
+        began = time.monotonic()
+        guard = has_stalled.set((lambda: stalls.last_stall() > entered_at) if call.write else None)
+        try:
+            async with asyncio.timeout(timeout):
+                output = await call.send()
+            code = None
+        except TimeoutError:
+            code = "timeout"
+            raise NoAnswerError("timeout", f"No answer within {timeout:g} s. A longer `timeout` may help.") from None
+        except ChainstayError as error:
+            code = error.code
+            if call.connection and error.code == "rate_limited":
+                await self._limits.slow_down(call.connection, getattr(error, "retry_after", None) or 1.0)
+            raise
+        finally:
+            has_stalled.reset(guard)
+            if call.audited and {"connection", "tool"} <= call.request.keys():
+                record_call(call.request["connection"], call.request["tool"], time.monotonic() - began, code)
+        return output
+
+    def _is_on_time(self, entry: Entry, call: Call) -> bool:
+        took = time.time() - entry["at"]
+        if self._shared.runtime.stalls.last_stall() > entry["at"]:
+            return False
+        if call.confirm and took > self._leeway:
+            self._leeway = 2 * took  # The store is slow.
+            return False
+        return True

@@ -1,0 +1,219 @@
+"""The state that the workflow carries, and the messages of the small activities around the steps."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from chainstay.protocol.batch import Job, JournalMark, Outcome
+from chainstay.protocol.decisions import Decision
+from chainstay.protocol.messages import Overflow, Run, Value
+from chainstay.protocol.record import Failure, Message, StepRecord, Usage, Wait
+
+
+class Planned(Message):
+    """A step as the workflow sees it."""
+
+    id: str
+    title: str
+    summary: str = ""
+    """What Temporal's history says of its activity."""
+    activity: str = ""
+    instant: bool = False
+    repeats: bool = False
+    table: bool = False
+    concurrency: int = 1
+    timeout: float | None = None
+    """Of one attempt at one call."""
+    connect_timeout: float = 0
+    attempts: int = 1
+    needs: list[str] = []
+    after: dict[str, list[str]] = {}
+    reads: list[str] = []
+    conditional: bool = False
+    routes: bool = False
+    delay_before: float = 0
+    delay_after: float = 0
+    continue_on_error: bool = False
+    catches: list[str] = []
+    codes: list[str] = []
+    recover: bool = False
+    fail_unknown: bool = False
+    """A write left in doubt fails instead of waiting, because the flow says what happens then."""
+
+    @property
+    def parents(self) -> list[str]:
+        return [*self.needs, *self.after, *self.catches]
+
+    def handles(self, step: str, code: str) -> bool:
+        # Unless asked to, a fallback neither repeats a write nor goes round a refusal.
+        wanted = code in self.codes if self.codes else code not in ("outcome_unknown", "denied", "blocked")
+        return wanted and step in self.catches
+
+
+def catcher_unit(failed_unit: str, catcher: str) -> str:
+    return f"{failed_unit}/caught/{catcher}"
+
+
+class Tuning(Message):
+    """The numbers that steer the workflow. Each run is given its own, so that changing one breaks no replay."""
+
+    long_history: int
+    """From this many events on, the run continues as new when that would hold nothing up."""
+    longest_history: int
+    """From this many on, it starts nothing more until it has."""
+    steps_at_once: int
+    """Temporal fails a workflow that has 2,000 activities pending."""
+    memo_bytes: int
+    """The most that steps, and that waits, may take of the memo."""
+
+
+class StepState(StepRecord):
+    """A step's record, with what the workflow needs to go on from it."""
+
+    output: Value | None = None
+    labels: list[str] = []
+    ended: bool = False
+    open: bool = False
+    """The steps after it may run."""
+    recovered: bool = False
+    partial: bool = False
+    started: float | None = None
+    mark: JournalMark | None = None
+
+
+class Progress(Message):
+    """How far one unit of calls has come."""
+
+    asked: int = 0
+    decisions: dict[str, Decision] = {}
+    jobs: list[Job] = []
+    mark: JournalMark = Field(default_factory=JournalMark)
+    outcome: Outcome | None = None
+
+
+class Pending(Message):
+    """A wait that has been put to a person."""
+
+    wait: Wait
+    since: float
+    announced: bool = False
+    decision: Decision | None = None
+
+
+class Child(Message):
+    """What a run knows of a sub-flow under way. The sub-flow sends this as a signal whenever its waits change."""
+
+    run: str
+    waits: list[Wait] = []
+    idle: bool = False
+    """It only waits for people."""
+    row: int | None = None
+    """The parent's row that it runs for."""
+    decisions: list[Decision] = []
+    """Those that came while it was suspended."""
+
+
+class State(Message):
+    """Everything that a run carries when it continues as new, and that a retry starts from."""
+
+    format: int = 1
+    run: Run
+    plan: list[Planned]
+    tuning: Tuning | None = None
+    input: Value
+    rows: Value | None = None
+    output_reads: list[str] | None = None
+    """What the flow's `output` needs; None if it has no `output`."""
+    max_tokens: int | None = None
+    timeout: float | None = None
+    quick: list[str] = []
+    """The steps whose last call answered at once, and that may therefore be local activities."""
+    began_on: str = ""
+    """The worker that ran its first task, and that most likely runs its local activities."""
+    steps: dict[str, StepState] = {}
+    units: dict[str, Progress] = {}
+    timers: dict[str, float] = {}
+    pending: dict[str, Pending] = {}
+    children: dict[str, Child] = {}
+    counter: int = 0
+    usage: Usage = {}
+    usage_carried: bool = False
+    """The usage came from an earlier execution, so it includes that of the calls which are found in the journal."""
+    wrote: bool = False
+    witness: str | None = None
+    """The blob that the run synced last."""
+    session_worker: str | None = None
+    lost_workers: list[str] = []
+
+    def last_output(self) -> Value:
+        """That of the last step that ran, or if it failed, of what caught it."""
+        for step in reversed(self.plan):
+            if not step.catches and self.steps[step.id].status != "skipped":
+                caught = (self.steps[each.id].output for each in self.plan if step.id in each.catches)
+                return self.steps[step.id].output or next(filter(None, caught), Value())
+        return Value()
+
+    def has_withheld(self) -> bool:
+        return self.run.options.dry_run and any(step.preview and step.preview.withheld for step in self.steps.values())
+
+    def scope(self, reads: list[str]) -> dict[str, Value]:
+        """The values that templates name. A step that gave no output is null."""
+        given = {"input": self.input, "rows": self.rows}
+        found = {name: value for name in reads if (value := given.get(name))}
+        steps = {name: self.steps[name[6:]].output or Value() for name in reads if name.startswith("steps.")}
+        return found | steps
+
+
+class Query(Message):
+    """One of a step's fields, for an activity to evaluate."""
+
+    run: Run
+    step: str
+    field: Literal["when", "route", "repeat"]
+    scope: dict[str, Value] = {}
+    output: Value = Field(default_factory=Value)
+    collected: list[Value] = []
+
+
+class Evaluated(Message):
+    """What a condition, a route or a flow's output came to."""
+
+    value: Value = Field(default_factory=Value)
+    plain: Any = None
+    """The value as the workflow can read it, and as its result shows it."""
+    error: Failure | None = None
+    stored: str | None = None
+    """At a run's end, the blob of its last state."""
+
+
+class Round(Message):
+    """What one round of `repeat` came to."""
+
+    done: bool
+    result: Value = Field(default_factory=Value)
+    collected: Value | None = None
+    """The table of what this round adds."""
+    error: Failure | None = None
+
+
+class Ending(Message):
+    """A run's last state, to be stored, and what its output is made from."""
+
+    state: State
+    completed: bool
+
+
+class Notice(Message):
+    """A wait to announce, or its decision to record."""
+
+    run: Run
+    wait: Wait
+    decision: Decision | None = None
+    at: float = 0
+
+
+class OverflowToSave(Message):
+    """What the memo has no room for."""
+
+    run: Run
+    overflow: Overflow

@@ -1,0 +1,85 @@
+"""What the journal holds about one call."""
+
+from typing import Any, Literal, Required, TypedDict
+
+EntryState = Literal["new", "sending", "confirming", "job", "asked", "doubt", "question", "ok", "failed", "skipped"]
+SETTLED = ("ok", "failed", "skipped")
+
+
+class Doubt(TypedDict):
+    """Why a write's outcome is unknown, kept while `confirm` looks for it."""
+
+    code: str
+    message: str
+    crashed: bool
+    """No worker saw the attempt end, as opposed to seeing it fail."""
+    looks: int
+    """How often looking has failed."""
+
+
+class Entry(TypedDict, total=False):
+    """The latest that is known of one call. A plain dict, since there are millions."""
+
+    i: Required[int]
+    """Its row's index."""
+    state: Required[EntryState]
+    key: str
+    """Names the call through every attempt and retry. Templates see it as `run.call_key`."""
+    digest: str
+    """Of the request."""
+    request: dict[str, Any]
+    write: bool
+    unsafe: bool
+    """A write that must not be sent twice."""
+    job: bool
+    resumable: bool
+    """A job that can be run again with other inputs, because each write inside it is recognised."""
+    shared: tuple[str, int]
+    """For a job under a `once` key, the journal and generation of its own calls."""
+    attempts: int
+    due: float
+    at: float
+    seconds: float
+    lands_by: float
+    """When a write that got no answer can no longer take effect."""
+    doubt: Doubt
+    confirmed: bool
+    """The write's answer was lost, and `confirm` found that it had been made."""
+    wait: str
+    ask: dict[str, Any]
+    decision: dict[str, Any]
+    resend: bool
+    """A person or `confirm` has said that a write in doubt is to be sent again."""
+    approved: str
+    """The digest of the request that was approved."""
+    resume: dict[str, Any]
+    answer: dict[str, Any]
+    once: str
+    """The blob of its `once` key."""
+    remembered: bool
+    """`once` supplied the value."""
+    value: Any
+    output: dict[str, Any]
+    """The whole answer as a packed value, where `value` lacks some of it and the call will not be made again."""
+    error: dict[str, Any]
+    ran: bool
+    """The write happened, although the step could not use its result."""
+    covered: bool
+    """Under `first_only`, the outcome is that of another row's call."""
+    partial: bool
+    """Something inside the job failed."""
+    inner_rows: dict[str, Any]
+    """The counts of the rows that failed inside a sub-flow."""
+    withheld: bool
+    """A dry run did not send it."""
+    usage: dict[str, int]
+    before: "Entry"
+    """Its outcome before a retry, which stands unless the call would now differ."""
+    edited: bool
+    """Its step has been edited since it was made."""
+    kept: bool
+    """A retry took the outcome over, and made no call."""
+    differs: bool
+    """It was kept, although the call would now differ."""
+    torn: bool
+    """A segment that may have said more about it cannot be read."""

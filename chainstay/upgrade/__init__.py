@@ -1,0 +1,1 @@
+"""Carries what an earlier release left in Temporal over to this one."""
