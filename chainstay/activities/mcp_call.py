@@ -11,7 +11,7 @@ from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError, suggest
-from chainstay.exact_json import parsed_or_text
+from chainstay.flow import blocks
 from chainstay.json_schema.schema import Schema
 from chainstay.json_values import as_text, is_list, kind_of, without_tables
 from chainstay.nodes.mcp_call import McpCall
@@ -134,11 +134,12 @@ async def _send(
     progress = None if context.in_table else context.progress
     reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, read_only=not write)
     content = reply.get("content") or []
-    texts = [block["text"] for block in content if block.get("type") == "text"]
     structured = reply.get("structuredContent")
     if reply.get("isError"):
-        said = "\n".join(texts) or as_text(structured) or "it gave no message"
+        said = "\n".join(blocks.readable(content)) or as_text(structured) or "it gave no message"
         raise ChainstayError("tool_error", f"{name} failed: {said}")
-    if structured is not None:
-        return {"result": structured, "content": content}
-    return {"result": parsed_or_text("\n".join(texts)) if texts else None, "content": content}
+    if structured is None and context.batch.part is None:  # Claude is given the blocks themselves.
+        structured = blocks.text_value(content)
+    elif structured is None:
+        structured = "\n".join(blocks.texts_of(content))
+    return {"result": structured, "content": content}

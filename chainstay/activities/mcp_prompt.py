@@ -8,6 +8,7 @@ from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.read_call import read_call
+from chainstay.flow.blocks import readable
 from chainstay.json_values import as_text
 from chainstay.nodes.mcp_prompt import McpPrompt
 from chainstay.protocol.batch import Batch, BatchResult
@@ -31,7 +32,7 @@ async def prepare(step: McpPrompt, context: CallContext) -> Call:
     async def read(session: "Session") -> dict[str, Any]:
         reply = await session.get_prompt(name, arguments, resume=context.answer)
         messages = reply.get("messages") or []
-        text = "\n\n".join(each["content"]["text"] for each in messages if each["content"].get("type") == "text")
+        text = "\n\n".join(readable([each["content"] for each in messages]))
         return {"result": {"description": reply.get("description"), "messages": messages}, "text": text}
 
     return read_call(context, connection, "prompts/get", {"name": name, "arguments": arguments}, read)
