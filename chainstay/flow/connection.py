@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
+from chainstay import limits
 from chainstay.flow.fields import Condition, Duration, Names, Spec, Text
 from chainstay.secrets.finding import server_of
 
@@ -98,6 +99,8 @@ class Connection(Spec):
     """A flow to start when a call waits for a person."""
     rate_limit: RateLimit | None = None
     """The most calls to make."""
+    concurrency: int | None = Field(default=None, ge=1, le=limits.CONCURRENCY)
+    """Calls in flight from one worker, over all runs. Without it, writes to a stdio server go one at a time."""
     session: Literal["auto", "run", "shared"] = "auto"
     """When a run gets a session of its own: from its first write, always, or never."""
     max_sessions: int = Field(default=16, ge=1)
