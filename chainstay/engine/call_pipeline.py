@@ -175,7 +175,8 @@ class CallPipeline:
             return False
         if call.connect:
             await call.connect()
-        return await self._send_once(row, call, context) if edits == self._shared.edits else None
+        async with self._sender.place(call):
+            return await self._send_once(row, call, context) if edits == self._shared.edits else None
 
     def _still_stands(self, before: Entry, entry: Entry, call: Call) -> bool:
         if before.get("write") and not call.resumable:  # The step has been edited into one that would write again.
@@ -333,10 +334,11 @@ class CallPipeline:
             if look.connect:
                 await look.connect()
             entry.setdefault("lands_by", entry.get("at", time.time()) + (self._sender.timeout(write) or 0))
-            if not await self._sender.clear(row, look, None):
-                return
-            looked_at = time.time()
-            output = await self._sender.send(look, looked_at)
+            async with self._sender.place(look):
+                if not await self._sender.clear(row, look, None):
+                    return
+                looked_at = time.time()
+                output = await self._sender.send(look, looked_at)
             if await answers.holds(step.confirm.found, step, output, context):
                 await self.rules.found(entry, output)
             else:

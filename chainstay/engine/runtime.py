@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from chainstay.connections.concurrency import Concurrency
 from chainstay.connections.pause import Pauses
 from chainstay.connections.rate_limit import RateLimits
 from chainstay.connections.sessions import Sessions
@@ -47,6 +48,7 @@ class Runtime:
         self.definitions = Definitions(self.blobs, self.specs, self.catalog, self.secrets)
         self.pauses = Pauses()
         self.rate_limits = RateLimits()
+        self.concurrency = Concurrency()
         self.sessions = Sessions(settings, self.secrets, self.blobs)
         self.stalls = StallWatch()
         self.unit_locks: WeakValueDictionary[str, Lock] = WeakValueDictionary()

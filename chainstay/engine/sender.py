@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,11 @@ class Sender:
 
     def timeout(self, call: Call) -> float | None:
         return self._shared.step.timeout or call.timeout if call.timed else call.timeout
+
+    def place(self, call: Call) -> AbstractAsyncContextManager[None]:
+        """A place among its connection's calls in flight, held from before `clear` until the call has ended."""
+        shared = self._shared
+        return shared.runtime.concurrency.turn(call.connection, shared.step, shared.idle, write=call.write)
 
     async def clear(self, row: TableRow, call: Call, key: KeyRecord | None) -> bool:
         """True if the call may leave at once. If not, it is prepared again, since something has changed meanwhile.

@@ -26,7 +26,7 @@ async def test_server_memory_from_another_clients_file(idle_project, monkeypatch
         written = {"globalShortcut": "", "mcpServers": {"acme": memory}, "preferences": {"sidebarMode": "chat"}}
     (idle_project.directory / file).write_text(json.dumps(written, indent="\t"))
     entity = {"name": "{{ row.name }}", "entityType": "person", "observations": ["born {{ row.born }}"]}
-    remember = call("remember", "create_entities", entities=[entity]) | {"for_each": "{{ rows }}", "concurrency": 1}
+    remember = call("remember", "create_entities", entities=[entity]) | {"for_each": "{{ rows }}"}
     chain = flow(None, remember, call("recall", "search_nodes", query="1815"))
     async with idle_project.worker(connections=idle_project.directory / file):
         asked = await idle_project.run(chain, rows=[{"name": "Ada", "born": 1815}, {"name": "Alan", "born": 1912}])
