@@ -41,7 +41,7 @@ class DoubtfulAnswerError(UnprovenError):
 
 
 def _rule_for(step: Step, call: Call | None, output: Any) -> str | bool | None:
-    """The `fail_when` that applies to the answer. With none, it raises if a write's answer plainly reads as an error."""
+    """The `fail_when` that applies. With none, it raises if a write's answer plainly reads as an error."""
     rule = step.fail_when if isinstance(step, CallStep) else None
     if rule is not None or call is None or not call.may_hide_errors:
         return rule

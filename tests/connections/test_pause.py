@@ -8,7 +8,8 @@ import pytest
 
 from chainstay.connections.pause import read_pause, set_pause
 from tests.support.flows import call, called, each, ids
-from tests.support.project import until
+from tests.support.project import Project, until
+from tests.support.temporal import Temporal
 
 
 @pytest.fixture
@@ -92,3 +93,18 @@ async def test_a_name_that_no_file_here_has_is_paused_and_questioned(idle_projec
     paused = await asyncio.to_thread(idle_project.cli, "pause", name, "--writes")
     assert f"Did you mean '{name}s'?" in paused.stderr
     assert await read_pause(idle_project.runs.client, name) == "writes"
+
+
+async def test_a_pause_holds_when_every_workflow_is_terminated(tmp_path, ledger, name):
+    with Temporal(tmp_path) as server:
+        project = Project(tmp_path, server.address)
+        project.connections({name: ledger.connection()})
+        async with project.worker():
+            await set_pause(project.runs.client, name, "all")
+            doomed = await project.start({"steps": [call("read", "get", id=1) | {"connection": name}]})
+            await held(doomed)
+            everything = ("--query", "ExecutionStatus = 'Running'", "--reason", "tidying", "--yes")
+            assert (await asyncio.to_thread(server.cli, "workflow", "terminate", *everything)).returncode == 0
+            assert (await project.wait(doomed.id)).status == "cancelled"
+            await held(await project.start(None))
+            assert (await read_pause(project.runs.client, name), ledger.calls()) == ("all", [])

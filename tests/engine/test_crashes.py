@@ -59,7 +59,7 @@ async def test_kill_9_repeats_no_write_and_loses_no_run(idle_project, ledger):
     assert twice(ledger) == [101]
 
 
-async def test_a_stalled_worker_sends_nothing_when_it_wakes(idle_project, ledger):
+async def test_a_stalled_worker_wakes_to_send_at_most_one_write_which_is_already_in_doubt(idle_project, ledger):
     project = idle_project
     stalled = project.spawn_worker()
     handle = await project.start(flow(ledger, each("write", "create", continue_on_error=True)), rows=ids(1500))

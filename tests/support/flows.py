@@ -35,3 +35,14 @@ def ids(count):
 
 def called(server, tool):
     return sorted(each["arguments"]["id"] for each in server.calls(tool))
+
+
+def create(step, number, **fields):
+    return call(step, "create", id=number) | fields
+
+
+def sub_flow(step, name, **fields):
+    return {"id": step, "type": "flow", "flow": name, **fields}
+
+
+CONFIRM = {"tool": "was_created", "arguments": {"id": "{{ row.id }}"}, "found": "result.exists"}
