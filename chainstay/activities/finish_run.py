@@ -28,7 +28,9 @@ async def finish_run(ending: Ending) -> Evaluated:
     if not run.options.depth:
         await runtime.sessions.release(run.root)
     result = await _output(ending.state) if ending.completed else Evaluated()
-    return result.model_copy(update={"stored": stored})
+    # The state stands witness for all that came before it, but only in a store that has not lost any of that.
+    intact = not ending.state.witness or await runtime.blobs.exists(ending.state.witness)
+    return result.model_copy(update={"stored": stored if intact else None})
 
 
 async def _output(state: State) -> Evaluated:

@@ -12,7 +12,7 @@ from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
 from chainstay.protocol.names import TAKEN_OVER, UNAVAILABLE
 from chainstay.storage.blobs import STORE_ERRORS, LostBlobError
-from chainstay.storage.journal import FencedError, SealedError
+from chainstay.storage.journal import FencedError, LostEntriesError, SealedError
 
 T = TypeVar("T")
 M = TypeVar("M")
@@ -37,7 +37,8 @@ def translates_errors(body: Callable[[M], Awaitable[T]]) -> Callable[[M], Awaita
         except ChainstayError as error:
             raise expected_failure(error.code, redact(error.message)) from None
         except LostBlobError as error:
-            raise ApplicationError(str(error), type="storage", non_retryable=True) from None
+            missing = [error.key] if isinstance(error, LostEntriesError) else []
+            raise ApplicationError(str(error), *missing, type="storage", non_retryable=True) from None
         except (*STORE_ERRORS, RPCError) as error:
             # The workflow tries again, and not Temporal, so that the run's record can say why it is held.
             raise ApplicationError(redact(describe_outage(error)), type=UNAVAILABLE, non_retryable=True) from None

@@ -17,7 +17,7 @@ from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Counts, Failure, Preview
 from chainstay.storage import result_pages
 from chainstay.storage.entries import SETTLED, Entry
-from chainstay.storage.journal import lost_entries
+from chainstay.storage.journal import check_done
 from chainstay.storage.values import Table, serialise
 from chainstay.templates.render import render
 
@@ -45,8 +45,7 @@ class BatchPass:
             if isinstance(checked := await self._check(source), BatchResult):
                 return checked
             preview, done = checked, await result_pages.read_done(self._blobs, self._journal.folder)
-            if len(done) < self._journal.mark.done:
-                raise lost_entries(self._blobs, f"a blob in {self._journal.folder}/done")
+            check_done(self._blobs, self._journal.mark, done)
             self._journal.mark.done = len(done)
         scheduler = RowScheduler(self._shared, self._pipeline, source, done)
         await scheduler.run()

@@ -71,7 +71,7 @@ async def move(blobs: Blobs, keys: KeySet, flow: str, step: str, system: str) ->
     target = next((each for each in sets if each.system == system), None)
     if target is None:
         target = once_keys.new_set(flow, step, system, keys.address if system == keys.system else system)
-        target.named = keys.named and system == keys.system
+        target.named, target.file = keys.named and system == keys.system, keys.file
     if target.folder == keys.folder:
         raise ChainstayError("invalid_input", "The keys are there already, so nothing changed.")
     if system:

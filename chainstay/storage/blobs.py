@@ -74,7 +74,10 @@ class Blobs:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.blobs or str(settings.private_folder("") / "blobs"), Cipher(settings.encryption_key))
+        own = settings.private_folder("") / "blobs"
+        if not settings.blobs and own.is_dir():  # Only a write creates it, or a folder that is away would seem empty.
+            settings.private_folder("blobs")
+        return cls(settings.blobs or str(own), Cipher(settings.encryption_key))
 
     async def put(self, key: str, content: bytes, *, sync: bool = True) -> None:
         await self._write(key, content, sync=sync, replace=True)

@@ -14,6 +14,8 @@ that was entered before, and of two attempts at one page, the slower one is fenc
 import asyncio
 import os
 import re
+from collections.abc import Collection
+from itertools import count
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +38,14 @@ class SealedError(Exception):
     """A retry has taken these calls over, so nothing more may be sent in this generation."""
 
 
+class LostEntriesError(LostBlobError):
+    """The journal is shorter than it was, so it no longer says which writes were made."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def generation_folder(run: Run, unit: str, generation: int) -> str:
     """Nested no deeper than it must be: on a disk, making a folder costs more than writing an entry."""
     return f"{run.journal}/calls-{digest(unit.encode())[:20]}-{generation:04}"
@@ -55,8 +65,9 @@ def segment_key(folder: str, page: int, number: int) -> str:
     return f"{page_folder(folder, page)}/{_NUMBERED}{number:07}"
 
 
-def lost_entries(blobs: Blobs, key: str) -> LostBlobError:
-    return LostBlobError(
+def lost_entries(blobs: Blobs, key: str) -> LostEntriesError:
+    return LostEntriesError(
+        key,
         f"The blob store {blobs.location} has lost entries that this run made ({key} is missing), as when an older "
         "backup is restored. Nothing more was sent, since it could repeat a write. Restore the newest copy of the "
         "store and `retry`, or check the servers and start a new run for what is left."
@@ -127,8 +138,14 @@ async def check_mark(blobs: Blobs, mark: JournalMark) -> None:
     """Raises if the store has less of a unit's journal than it once had."""
     for page, length in mark.lengths.items():
         await read_page(blobs, page_folder(mark.folder, page), at_least=length)
-    if mark.done and len(await blobs.names(f"{mark.folder}/done")) < mark.done:
-        raise lost_entries(blobs, f"a blob in {mark.folder}/done")
+    if mark.done:
+        check_done(blobs, mark, [*map(int, await blobs.names(f"{mark.folder}/done"))])
+
+
+def check_done(blobs: Blobs, mark: JournalMark, done: Collection[int]) -> None:
+    if len(done) < mark.done:
+        missing = next(page for page in count() if page not in done and page not in mark.lengths)
+        raise lost_entries(blobs, f"{mark.folder}/done/{missing:07}")
 
 
 class Journal:

@@ -10,6 +10,7 @@ from chainstay.protocol import names
 from chainstay.protocol.batch import Outcome
 from chainstay.protocol.record import Failure
 from chainstay.protocol.state import Child
+from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, StoppedError, as_summary
 
 _STILL_RUNNING = "A sub-flow of an earlier attempt is still running, so this one waits for it to end."
@@ -52,12 +53,12 @@ async def run_child(
         run.running_children[name] = child is not None
         return await run.cancellable(handle)  # type: ignore[no-any-return]
     except ChildWorkflowError as error:
-        if isinstance(error.cause, ApplicationError) and error.cause.details:
+        if isinstance(error.cause, ApplicationError) and error.cause.details and isinstance(error.cause.details[0], dict):
             return Outcome.model_validate(error.cause.details[0])
         if run.failure:
             raise StoppedError from None
         if isinstance(error.cause, ApplicationError):  # It failed before its first step.
-            return Outcome(error=Failure(code=error.cause.type or "internal", message=error.cause.message))
+            return Outcome(error=failure_of(error.cause))
         # It was ended from outside, perhaps in the middle of a write, so no fallback may take over unasked.
         message = f"The sub-flow {name} did not finish: {error.cause}."
         return Outcome(error=Failure(code="outcome_unknown", message=message), wrote=True)

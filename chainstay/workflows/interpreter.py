@@ -193,12 +193,14 @@ class Interpreter:
         await decisions.announced()
         await _close_sessions(state)
         state.units, state.timers, state.children = {}, {}, {}
+        if run.failure and run.failure.code == "storage" and run.failure.details:
+            state.witness = run.failure.details["missing"]  # No retry may begin until the store has it again.
         result = None if run.failure else _plain_ending(state)
         if result is None:
             ending = Ending(state=state, completed=not run.failure)
             try:
                 result = await run.outages.outlast(lambda: start_local(names.FINISH_RUN, ending, Evaluated))
-                state.witness = result.stored
+                state.witness = result.stored or state.witness
             except FailureError as error:
                 result = Evaluated(error=failure_of(error))
         await workflow.wait_condition(workflow.all_handlers_finished)

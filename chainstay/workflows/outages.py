@@ -71,7 +71,8 @@ def failure_of(error: BaseException, step: str = "") -> Failure:
     """What an activity that gave no result comes to, or a fault in the workflow's own code."""
     cause = cause_of(error) if isinstance(error, FailureError) else error
     if isinstance(cause, ApplicationError) and cause.non_retryable:
-        return Failure(code=cause.type or "internal", message=cause.message, step=step)
+        details = {"missing": cause.details[0]} if cause.type == "storage" and cause.details else None
+        return Failure(code=cause.type or "internal", message=cause.message, step=step, details=details)
     said = cause if isinstance(cause, FailureError) else f"{type(cause).__name__}: {cause}"
     return Failure(
         code="internal", message=f"The worker could not go on: {said}. `retry` carries the run on.", step=step

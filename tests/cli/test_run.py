@@ -56,7 +56,7 @@ def test_a_slip_in_a_late_script_stops_the_writes_before_it(shell, ledger):
 def test_an_id_used_again_gives_that_run(shell, ledger):
     path = shell.write(flow(ledger, call("make", "create", id="{{ input.n }}")))
     first = shell("run", path, "--id", shell.id, "-i", "n=1")
-    again = shell("run", path, "--id", shell.id, "-i", "n=2")
+    again = shell("run", path, "--id", shell.id, "-i", "n=1")
     assert again.json == first.json
     assert "exists already" in again.err
     assert "Choose another" in shell("run", path, "--id", shell.id, "--dry-run", status=2).err

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from chainstay.errors import ChainstayError
 from tests.support.flows import CONFIRM, call, called, create, each, flow, ids, sub_flow, value
@@ -112,21 +113,6 @@ async def test_a_retry_at_once_after_terminate_fences_out_the_table_that_is_stil
     made = called(ledger, "slow_create")
     assert len(made) == len(set(made)) > 680
     assert all(int(row["id"]) in made or row["_error_code"] == "outcome_unknown" for row in rows)
-
-
-async def test_an_id_that_temporal_has_deleted_starts_no_second_run(project, ledger, temporal):
-    project.write(flow(ledger, create("write", 1)))
-    handle = await project.runs.start("flow", id=project.settings.task_queue)
-    await handle.result()
-    assert temporal.cli("workflow", "delete", "--workflow-id", handle.id, "--yes").returncode == 0
-
-    async def gone():
-        return not await handle.exists()
-
-    await until(gone, timeout=150)
-    with pytest.raises(ChainstayError, match="prune"):
-        await project.runs.start("flow", id=handle.id)
-    assert called(ledger, "create") == [1]
 
 
 @pytest.mark.parametrize(

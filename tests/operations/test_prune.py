@@ -15,6 +15,7 @@ from chainstay.operations import prune as pruning
 from chainstay.runs.control import Runs
 from chainstay.storage.blobs import run_folder
 from chainstay.storage.namespace_marker import mark_journal
+from chainstay.errors import ChainstayError
 from chainstay.worker import ChainstayPlugin, build_worker
 from tests.support.flows import called, each, flow, ids, value
 from tests.support.project import until
@@ -161,3 +162,31 @@ async def test_the_command_leaves_no_empty_folders(project):
     assert len(json.loads(project.cli("prune", "--dry-run", "--json").stdout)["runs"]) == 1
     assert "Removed from" in project.cli("prune").stderr
     assert [path.name for path in folder.iterdir()] == ["new"]
+
+
+async def test_an_id_that_temporal_has_deleted_starts_no_second_run_until_it_is_pruned(project, ledger, later):
+    project.write(flow(ledger, each("add", "create")))
+    name = project.settings.task_queue
+    await (await project.runs.start("flow", {"rows": ids(1)}, id=name)).result()
+    await forget(project, name)
+    with pytest.raises(ChainstayError, match="prune"):
+        await project.runs.start("flow", {"rows": ids(1)}, id=name)
+    assert called(ledger, "create") == [0]
+    later()
+    await prune(project)
+    await (await project.runs.start("flow", {"rows": ids(1)}, id=name)).result()
+    assert called(ledger, "create") == [0, 0]
+
+
+async def test_the_journal_of_a_sub_flow_under_a_key_stays_until_the_key_has_succeeded(project, ledger, later):
+    ledger.fault(refuse="busy", where={"id": 1}, times=1)
+    project.write(flow(ledger, each("add", "create", concurrency=1)), "inner")
+    project.write(flow(None, {"id": "sub", "type": "flow", "flow": "inner", "rows": "{{ rows }}", "once": "k"}))
+    later()
+    for status in ("failed", "completed"):
+        record = await project.run(None, rows=ids(3))
+        children = [each.id async for each in project.runs.client.list_workflows() if each.parent_id == record.id]
+        await forget(project, record.id, *children)
+        await prune(project)
+        assert (record.status, bool(await keys(project, "once-jobs"))) == (status, status == "failed")
+    assert ((await project.run(None, rows=ids(3))).status, called(ledger, "create")) == ("completed", [0, 1, 2])

@@ -239,6 +239,7 @@ async def test_local_state_is_its_owners_alone_even_in_a_loose_home(idle_project
     home = idle_project.settings.home
     folders = [home, home / "blobs", home / "secrets"]
     for folder in folders:
+        folder.mkdir(exist_ok=True)
         folder.chmod(0o755)
     async with idle_project.worker():
         await idle_project.run(flow(ledger, call("a", "get", id=1), connection={"token": "hunter22"}))

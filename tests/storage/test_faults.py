@@ -124,7 +124,8 @@ async def test_a_backup_restored_under_a_table_stops_it(project, ledger):
     ledger.clear_faults()
     error = (await project.wait(handle.id)).error
     assert (error.code, "lost entries" in error.message) == ("storage", True)
-    assert (await project.retry(handle.id)).error.code == "storage"
+    with pytest.raises(ChainstayError, match="lost entries"):
+        await project.retry(handle.id)
     assert called(ledger, "create") == list(range(31))
 
 
@@ -139,8 +140,9 @@ async def test_a_backup_restored_between_steps_or_before_a_retry_stops_the_run(p
     assert (await project.decide(record.id, "approve")).error.code == "storage"
     with pytest.raises(ChainstayError, match="lost entries"):
         await project.retry(record.id, from_step="add", approved_by="test")
-    shutil.copytree(newest, store(project), dirs_exist_ok=True, copy_function=shutil.copyfile)
-    assert called(ledger, "create") == [0, 1, 2]
+    restore(project, newest)
+    assert (await project.retry(record.id, from_step="add", approved_by="test")).status == "completed"
+    assert called(ledger, "create") == [0, 1, 2, 99]
 
 
 async def test_whichever_blob_is_torn_a_retry_resends_nothing_and_nothing_ends_in_a_traceback(idle_project, ledger):

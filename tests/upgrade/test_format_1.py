@@ -180,7 +180,7 @@ async def _carry_on(project, ledger, host):
     await runs.get("hosts-call").decide(Decision(action="approve"))
     assert (await host.result())["result"] == {"id": 1300}
     assert (await read_pause(runs.client, "held"), 1100 in called(ledger, "create")) == ("all", False)
-    await set_pause(runs.client, "held", None)
+    assert (await asyncio.to_thread(project.cli, "unpause", "held")).returncode == 0
     for name in ("paused", "asleep", "delayed"):
         assert (await project.wait(name)).status == "completed"
     assert (await project.wait("deadline", for_people=True)).error.code == "denied"

@@ -22,9 +22,9 @@ async def pause(connection: str, writes: bool, flows: Path | None, connections: 
     """Hold new calls to every connection of this name, on every worker."""
     async with connected(load_settings(flows=flows, connections=connections)) as runs:
         from chainstay.connections.pause import set_pause
-        from chainstay.upgrade.pauses import upgrade_pauses
+        from chainstay.upgrade.pauses import end_old_pause
 
-        await upgrade_pauses(runs.client)
+        await end_old_pause(runs.client, connection)
         before = await set_pause(runs.client, connection, "writes" if writes else "all")
         reads = " Its reads were paused too, and now go on." if writes and before == "all" else ""
         say(f"{'Writes to' if writes else 'Calls to'} {connection} are paused until `chainstay unpause`.{reads}")
@@ -44,9 +44,9 @@ async def unpause(connection: str, flows: Path | None, connections: Path | None)
     """Let a paused connection's calls go on."""
     async with connected(load_settings(flows=flows, connections=connections)) as runs:
         from chainstay.connections.pause import set_pause
-        from chainstay.upgrade.pauses import upgrade_pauses
+        from chainstay.upgrade.pauses import end_old_pause
 
-        await upgrade_pauses(runs.client)
+        await end_old_pause(runs.client, connection)
         if await set_pause(runs.client, connection, None):
             say(f"Calls to {connection} go on.")
         else:
