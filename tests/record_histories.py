@@ -2,7 +2,7 @@
 
     python -m tests.record_histories
 
-It writes tests/histories/VERSION, and is run once for each release.
+It writes tests/histories/format-N, and is run once for each format.
 """
 
 import asyncio
@@ -12,18 +12,20 @@ import os
 import re
 import socket
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
+from chainstay.connections.pause import set_pause
+from chainstay.engine.first_state import TUNING
+from chainstay.protocol.messages import FORMAT
 from tests.support.claude_script import by_turn, reply, tool_use
 from tests.support.claude_server import FakeClaude
-from tests.support.flows import call, each, flow, ids, value
+from tests.support.flows import CONFIRM, call, each, flow, ids, value
 from tests.support.project import Project
 from tests.support.servers import Ledger
 from tests.support.temporal import Temporal
 
-FOLDER = Path(__file__).with_name("histories") / version("chainstay")
+FOLDER = Path(__file__).with_name("histories") / f"format-{FORMAT}"
 GUARDED, LOCAL, LIMITED = ({"connection": name} for name in ("guarded", "local", "limited"))
 KINDS = {
     "chain": [
@@ -44,6 +46,9 @@ KINDS = {
     "table": [each("a", "get"), each("b", "create", over="steps.a.rows") | LIMITED],
     "approval": [each("a", "create") | GUARDED, {"id": "b", "type": "approval", "message": "Go?"}],
     "doubt": [call("a", "create", id=9) | {"once": "9", "timeout": "500ms"}],
+    "confirmed": [each("a", "create", confirm=CONFIRM, once="{{ row.id }}")],
+    "paused": [call("a", "get", id=1) | {"connection": "held"}],
+    "overflow": [call(f"s{n}", "create", id=n, note="{{ 'x' * 9000 }}") | GUARDED | {"needs": []} for n in range(3)],
     "question": [call("a", "ask")],
     "session": [call("a", "count") | LOCAL, call("b", "count") | LOCAL],
     "sub_flows": [{"id": "a", "type": "flow", "flow": "inner", "for_each": "{{ rows }}", "concurrency": 2}],
@@ -65,24 +70,31 @@ async def settle(project, run_id):
 async def record_all(project, remote):
     project.write(flow(None, call("a", "create", id=1) | GUARDED), "inner")
     project.write(flow(None, {"id": "a", "type": "log", "message": "{{ input.kind }}"}), "tell")
+    await set_pause(project.runs.client, "held", "all")
     for kind, steps in KINDS.items():
+        if kind == "confirmed":
+            remote.fault(status=503, ran=True, tool="create", times=1)
         if kind == "doubt":  # An earlier run leaves the key in doubt.
             remote.fault(status=503, ran=True, tool="create", times=1)
             await project.run(flow(None, *steps), name=kind)
         if kind == "retried":
             remote.fault(error="busy", tool="put", where={"id": 1}, times=1)
         handle = await project.runs.start(project.write(flow(None, *steps), kind).stem, {"rows": ids(3)}, id=kind)
+        if kind == "paused":
+            await asyncio.sleep(1.5)
+            await set_pause(project.runs.client, "held", None)
         if kind == "cancelled":
             await asyncio.sleep(0.5)
             await handle.cancel()
         await settle(project, kind)
     await save_blobs(project, (await handle.view()).run)
     await project.retry("retried")
-    long = value("count", n="{{ (previous.n or 0) + 1 }}") | {
-        "repeat": {"until": "result.n == 700", "max": 700, "every": "1ms"}
-    }
-    project.write(flow(None, long), "continued")
-    await (await project.runs.start("continued", id="continued")).result()
+    long = value("count", n="{{ (previous.n or 0) + 1 }}") | {"repeat": {"until": "result.n == 30", "every": "1ms"}}
+    project.write(flow(None, long, {"id": "sub", "type": "flow", "flow": "inner", "needs": []}), "continued")
+    with patch.object(TUNING, "long_history", 100):
+        await project.runs.start("continued", id="continued")
+        await asyncio.sleep(5)
+        await settle(project, "continued")
 
 
 async def save_blobs(project, run):
@@ -118,6 +130,7 @@ async def main(directory):
         project.connections(
             {
                 "acme": remote.connection(writes="allow"),
+                "held": remote.connection(),
                 "guarded": remote.connection(notify="tell"),
                 "limited": remote.connection(writes="allow", rate_limit={"per_second": 50}),
                 "local": local.connection(writes="allow"),

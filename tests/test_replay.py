@@ -1,4 +1,4 @@
-"""This build must carry on the runs that every release has started. record_histories.py made the files."""
+"""This build must replay the histories of its own format, and retry the runs of each. record_histories.py made them."""
 
 import gzip
 import json
@@ -18,17 +18,18 @@ from tests.support.flows import called
 RELEASES = sorted(Path(__file__).with_name("histories").iterdir())
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-async def test_saved_histories_replay(release, tmp_path):
+async def test_saved_histories_replay(tmp_path):
+    paths = sorted(path for release in RELEASES for path in release.glob("*.json.gz"))
+
     async def histories():
-        for path in sorted(release.glob("*.json.gz")):
+        for path in paths:
             saved = json.loads(gzip.decompress(path.read_bytes()))
             yield WorkflowHistory.from_json(saved["id"], saved["history"])
 
     replayer = Replayer(workflows=[Limiter], plugins=[ChainstayPlugin(Settings(home=tmp_path))])
     results = await replayer.replay_workflows(histories(), raise_on_replay_failure=False)
     assert results.replay_failures == {}
-    assert len(list(release.glob("*.json.gz"))) > 15
+    assert len(paths) > 15
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -41,7 +42,7 @@ async def test_a_saved_failed_run_is_retried_without_its_finished_writes(release
     launch.run.generation += 1
     await project.runs.client.execute_workflow(
         launch.run.flow,
-        args=[None, await save_launch(runtime, launch)],
+        args=[None, await save_launch(runtime.blobs, launch)],
         id=launch.run.id,
         task_queue=project.settings.task_queue,
     )

@@ -2,4 +2,6 @@
 
 CUSTOMERS = 40
 UNANSWERED = range(21, 25)
-"""The invoices that the server records and never confirms: one for each of the flow's four lanes."""
+"""The requests that the server never answers: one for each of the flow's four lanes."""
+LOST = UNANSWERED[-1:]
+"""Those of them that it does not act on either."""

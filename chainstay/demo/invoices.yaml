@@ -19,3 +19,5 @@ steps:
     for_each: "{{ steps.balance.rows }}"
     concurrency: 4
     arguments: {customer: "{{ row.customer }}", amount: "{{ row.amount }}"}
+    confirm: {tool: find_invoice, arguments: {customer: "{{ row.customer }}"}, found: result.invoice is not none}
+    timeout: 10s

@@ -15,8 +15,8 @@ import asyncio
 import os
 import re
 from collections.abc import Collection
-from itertools import count
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from chainstay.json_values import digest, dumps, loads
@@ -70,7 +70,7 @@ def lost_entries(blobs: Blobs, key: str) -> LostEntriesError:
         key,
         f"The blob store {blobs.location} has lost entries that this run made ({key} is missing), as when an older "
         "backup is restored. Nothing more was sent, since it could repeat a write. Restore the newest copy of the "
-        "store and `retry`, or check the servers and start a new run for what is left."
+        "store and `retry`, or check the servers and start a new run for what is left.",
     )
 
 

@@ -67,9 +67,8 @@ async def run_batch(run: RunState, unit: Unit, batch: Batch, last: BatchResult) 
             return await run.activity(lambda: _start(unit, batch, last.needs_seconds, queue, local=local), local=local)
         except FailureError as error:
             cause, local = cause_of(error), False
-            if (
-                isinstance(cause, ApplicationError) and cause.details
-            ):  # The call failed, which the flow may provide for.
+            # With a result as its detail, it is the call that failed, which the flow may provide for.
+            if isinstance(cause, ApplicationError) and cause.details and isinstance(cause.details[0], dict):
                 return BatchResult.model_validate(cause.details[0])
             if run.failure:
                 raise StoppedError from None

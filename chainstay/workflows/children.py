@@ -53,7 +53,11 @@ async def run_child(
         run.running_children[name] = child is not None
         return await run.cancellable(handle)  # type: ignore[no-any-return]
     except ChildWorkflowError as error:
-        if isinstance(error.cause, ApplicationError) and error.cause.details and isinstance(error.cause.details[0], dict):
+        if (
+            isinstance(error.cause, ApplicationError)
+            and error.cause.details
+            and isinstance(error.cause.details[0], dict)
+        ):
             return Outcome.model_validate(error.cause.details[0])
         if run.failure:
             raise StoppedError from None

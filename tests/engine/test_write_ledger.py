@@ -3,9 +3,7 @@
 import asyncio
 
 import pytest
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
-from chainstay.errors import ChainstayError
 from tests.support.flows import CONFIRM, call, called, create, each, flow, ids, sub_flow, value
 from tests.support.project import until
 

@@ -11,11 +11,11 @@ from temporalio.client import Client
 
 from chainstay.dev_server.keeper import TUNING
 from chainstay.engine.launches import prepare_launch, save_launch
+from chainstay.errors import ChainstayError
 from chainstay.operations import prune as pruning
 from chainstay.runs.control import Runs
 from chainstay.storage.blobs import run_folder
 from chainstay.storage.namespace_marker import mark_journal
-from chainstay.errors import ChainstayError
 from chainstay.worker import ChainstayPlugin, build_worker
 from tests.support.flows import called, each, flow, ids, value
 from tests.support.project import until

@@ -11,7 +11,7 @@ import pytest
 from temporalio import workflow
 from temporalio.worker import Worker
 
-from chainstay.connections.pause import read_pause, set_pause
+from chainstay.connections.pause import read_pause
 from chainstay.engine.definitions import definition_content
 from chainstay.json_values import loads
 from chainstay.protocol.decisions import Decision
@@ -29,7 +29,8 @@ import asyncio, sys, pathlib, runpy
 from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
 from chainstay.clients.mcp.oauth import login
 visit = runpy.run_path(sys.argv[3])["visit"]
-asyncio.run(login(Endpoint("sso", "streamable_http", sys.argv[1], oauth=OAuthSettings()), pathlib.Path(sys.argv[2]), visit))
+endpoint = Endpoint("sso", "streamable_http", sys.argv[1], oauth=OAuthSettings())
+asyncio.run(login(endpoint, pathlib.Path(sys.argv[2]), visit))
 """
 FLOWS = {
     "completed": [each("add", "create", once="{{ row.id }}", continue_on_error=True)],

@@ -15,7 +15,7 @@ import click
 
 import chainstay.demo
 from chainstay.cli.common import is_configured, load_settings, say
-from chainstay.demo import CUSTOMERS, UNANSWERED
+from chainstay.demo import CUSTOMERS, LOST, UNANSWERED
 from chainstay.errors import ChainstayError
 
 
@@ -45,7 +45,7 @@ class _Demo:
     def play(self) -> dict[str, object]:
         _tell(f"This flow sends {CUSTOMERS} customers an invoice each, through a small MCP server that keeps a ledger.")
         worker = self._start("run", "invoices.yaml", "--rows", "customers.csv", "--id", self._id)
-        while self._ledger().total() < UNANSWERED[-1]:
+        while self._ledger().total() < UNANSWERED[-1] - len(LOST):
             _expect(worker.poll() is None, "the run ended before it could be killed")
             time.sleep(0.05)
         time.sleep(0.6)  # For the progress bar to catch up.
@@ -54,13 +54,12 @@ class _Demo:
         if sys.stderr.isatty():
             click.echo("\x1b[?25h", err=True)  # The cursor, which the killed process had hidden.
         _tell(
-            f"kill -9. The server has recorded {self._ledger().total()} invoices, and had not yet confirmed the last "
-            f"{len(UNANSWERED)}.\nTemporal takes a few seconds to find that the worker is gone."
+            f"kill -9. {len(UNANSWERED)} invoices were unanswered: the server has recorded all but {len(LOST)}, and the "
+            "worker cannot know which.\nTemporal takes a few seconds to find that the worker is gone."
         )
-        _expect(self._start("resume", self._id).wait() == 3, "the run did not ask about the unconfirmed invoices")
+        _expect(self._start("resume", self._id).wait() == 0, "the run did not complete")
         _expect(len(self._ledger()) == CUSTOMERS, "the ledger lacks an invoice")
-        _tell("Chainstay sent the rest, and asks about those in doubt. The ledger has them, so we skip them.")
-        _expect(self._start("resolve", self._id, "--skip").wait() == 0, "the run did not complete")
+        _tell("The step's `confirm` looked each up, and only what was missing was sent again. Nobody was asked.")
         ledger = self._ledger()
         twice = ledger.total() - len(ledger)
         _tell(f"The server's own ledger: {ledger.total()} invoices for {len(ledger)} customers, {twice} sent twice.")

@@ -208,9 +208,10 @@ class Connection:
             with self._replies.expecting(delivery):
                 options["request_id"] = delivery.id
                 await self._dispatcher.send_raw_request(method, params, options)
-        except BaseException:
-            delivery.abandon()  # The SDK might still send it, after we have said that it did not run.
-            raise
+        except BaseException as error:
+            if not (isinstance(error, MCPError) and isinstance(delivery.reply, RpcError)):
+                delivery.abandon()  # The SDK might still send it, after we have said that it did not run.
+                raise
         finally:
             current.reset(token)
         if isinstance(delivery.reply, dict):

@@ -9,6 +9,7 @@ from chainstay.clients.mcp.messages import (
     EDGE_BYTES,
     Json,
     OversizeError,
+    RpcError,
     UnreadableError,
     is_reply,
     outcome,
@@ -78,4 +79,6 @@ def settle(delivery: Delivery | None, reply: Json | Exception) -> list[Json]:
     if delivery is None or delivery.reply is not None:
         return []
     delivery.reply = reply
+    if isinstance(reply, RpcError):  # So that the SDK's span of the request shows the error.
+        return [{"jsonrpc": "2.0", "id": delivery.id, "error": {"code": reply.code or 0, "message": reply.message}}]
     return [{"jsonrpc": "2.0", "id": delivery.id, "result": {}}]
