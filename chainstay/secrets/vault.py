@@ -1,53 +1,72 @@
-"""Keeps credentials out of what is stored or shown: the vault for those written in files, and redaction."""
+"""The credentials that a worker or a flow knows, and the vault for those that are written in files."""
 
-import html
 import os
 import re
-from base64 import b64encode
-from collections.abc import Iterator
 from copy import deepcopy
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from threading import Lock
 from typing import Any
-from urllib.parse import quote, quote_plus, unquote
+from weakref import WeakSet
 
 from chainstay.errors import ChainstayError
 from chainstay.json_values import digest, dumps
 from chainstay.secrets.finding import find_credentials, is_secret_name, replace_credential, server_of
+from chainstay.secrets.redaction import Redactor
+from chainstay.templates.render import texts
 from chainstay.templates.sandbox import VARIABLE
 
-REDACTED = "[redacted]"
-SHORTEST = 6
-"""Anything shorter turns up in ordinary data, which redaction would then corrupt."""
-_SHORTENED = re.compile(r"… \([\d,]+ characters in all\)")
 
+class Secrets(Redactor):
+    """A worker's credentials, which its logs go by, or the part of them that belongs to one flow."""
 
-class Secrets:
-    def __init__(self, vault: Path) -> None:
+    def __init__(self, vault: Path, worker: "Secrets | None" = None) -> None:
+        super().__init__()
         self._vault = vault
-        self._lifted: dict[str, str] = {}
-        self._known: dict[str, bytes] = {}
+        self._worker = worker
+        self._lifted: dict[str, str] = worker._lifted if worker else {}
+        self._learnt: set[str] = set()
+        self._common: set[str] = set()
+        self._flows: WeakSet[Secrets] = WeakSet()
+        self._lock = Lock()
         for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TEMPORAL_API_KEY"):  # No file need name these.
-            self.add(os.environ.get(name, ""))
+            self.keep(os.environ.get(name, ""))
+
+    def for_flow(self) -> "Secrets":
+        """A set that starts with none of the files' credentials, so that one flow's never touch another's data."""
+        own = Secrets(self._vault, self)
+        with self._lock:
+            self._flows.add(own)
+            for secret in self._common:
+                own.keep(secret)
+        return own
+
+    def keep(self, secret: str) -> None:
+        super().keep(secret)
+        if self._worker:
+            self._worker.keep(secret)
 
     def add(self, secret: str) -> None:
-        """Redacts this from now on, in the spellings that a server is likely to echo."""
-        if len(secret) < SHORTEST or secret in self._known:
-            return
-        encoded = b64encode(secret.encode()).decode().rstrip("=")
-        escaped = (quote(secret), quote(secret, safe=""), quote_plus(secret), unquote(secret), html.escape(secret))
-        in_json = dumps(secret).decode()[1:-1]
-        forms = {secret, encoded, *_inside_base64(secret), *escaped, in_json, in_json.replace("/", "\\/")}
-        longest_first = sorted({*self._known, *forms}, key=len, reverse=True)
-        self._known = {form: dumps(form)[1:-1] for form in longest_first}
+        """Redacts this from now on. What is added to the worker's set, as a login's token is, holds for every flow."""
+        with self._lock:
+            self._common.add(secret)
+            for each in (self, *self._flows):
+                each.keep(secret)
 
     def learn(self, written: Any) -> None:
-        """Adds the credentials that part of a file holds or names."""
-        for _, secret in find_credentials(self._expanded(written)):
-            if not VARIABLE.search(secret):
-                self.add(secret)
+        """Keeps the credentials that part of a file holds or names."""
+        if (seen := digest(dumps(expanded := self._expanded(written)))) not in self._learnt:
+            for _, secret in find_credentials(expanded):
+                if not VARIABLE.search(secret):
+                    self.keep(secret)
+            self._learnt.add(seen)
+
+    def named_in(self, written: Any) -> bool:
+        """Whether a `${NAME}` in these templates gives a credential."""
+        values = (self._if_set(match) for _, text in texts(written) for match in VARIABLE.finditer(text))
+        return any(self.redact(value) != value for value in values)
 
     def variable(self, name: str, default: str | None) -> str:
         """The value of a `${NAME}`."""
@@ -61,7 +80,7 @@ class Secrets:
                 )
             return default or ""
         if name.startswith("secret:") or is_secret_name(name):
-            self.add(value)
+            self.keep(value)
         return value
 
     def lift(self, flow: dict[str, Any], file: str) -> dict[str, Any]:
@@ -78,33 +97,6 @@ class Secrets:
             self._write(name, secret)
             holder[keys[-1]] = replace_credential(holder[keys[-1]], secret, f"secret:{name}")
         return lifted
-
-    def redact(self, text: str) -> str:
-        for secret in self._known:
-            text = text.replace(secret, REDACTED)
-        if match := _SHORTENED.search(text):  # A message may have been cut in the middle of one.
-            head = text[: match.start()]
-            if (cut := self.unfinished(head)) >= SHORTEST:
-                return head[:-cut] + REDACTED + text[match.start() :]
-        return text
-
-    def clean(self, value: Any, content: bytes) -> Any:
-        """A value without credentials. `content` is its JSON, in which one search rules them out."""
-        return self._walk(value) if any(secret in content for secret in self._known.values()) else value
-
-    def unfinished(self, text: str) -> int:
-        """How many characters at the end of streamed text may be the start of a credential."""
-        starts = (n for secret in self._known for n in range(1, len(secret)) if text.endswith(secret[:n]))
-        return max(starts, default=0)
-
-    def _walk(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self.redact(key): self._walk(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._walk(item) for item in value]
-        if isinstance(value, str):
-            return self.redact(value)
-        return REDACTED if isinstance(value, int) and str(value) in self._known else value
 
     def _expanded(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -137,12 +129,3 @@ class Secrets:
                     "same path, or write the credential as ${NAME}.",
                 ) from None
         return self._lifted[name]
-
-
-def _inside_base64(secret: str) -> Iterator[str]:
-    """What is the same wherever it stands in a longer encoded text, such as a Basic header's `user:password`."""
-    content = secret.encode()
-    for skipped in range(3):
-        whole = content[skipped:][: (len(content) - skipped) // 3 * 3]
-        if len(whole) >= SHORTEST:
-            yield b64encode(whole).decode()
