@@ -36,6 +36,7 @@ async def prepare(step: Http, context: CallContext) -> Call:
         repeatable=method in _IDEMPOTENT,
         timeout=Http.default_timeout,
         may_hide_errors=not step.accept_errors,
+        unrecorded=headers,
     )
 
 

@@ -8,7 +8,7 @@ from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.launches import checked_input, save_definition, save_launch
 from chainstay.errors import ChainstayError
-from chainstay.json_values import dumps, is_list, kind_of, without_tables
+from chainstay.json_values import is_list, kind_of, without_tables
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.protocol.batch import Batch, BatchResult, Job
 from chainstay.protocol.messages import Launch, Run
@@ -31,7 +31,7 @@ async def prepare(step: SubFlow, context: CallContext) -> Call:
         raise ChainstayError("template", f"`rows` gave {kind_of(rows)}, not a table or a list.")
     rendered = await context.compute(lambda value, _: without_tables(value), await context.render(step.input))
     given = checked_input(flow, rendered, has_rows=rows is not None)
-    if context.secrets.clean(given, dumps(given)) is not given:
+    if context.secrets.named_in([step.input, step.rows]):
         message = "A sub-flow's input is recorded, so it may hold no credential. Write the ${NAME} in the sub-flow."
         raise ChainstayError("blocked", message)
 

@@ -119,7 +119,7 @@ class _Attempt:
         except BatchInterruptError as interrupt:
             return interrupt.result
         except ChainstayError as error:
-            failure = Failure(code=error.code, message=shared.runtime.secrets.redact(error.message))
+            failure = Failure(code=error.code, message=shared.secrets.redact(error.message))
             return BatchResult(outcome=Outcome(error=failure))
 
     async def _keep_flushing(self) -> None:

@@ -15,6 +15,7 @@ from chainstay.engine.activity_errors import describe_outage
 from chainstay.engine.catalog import unknown_connection
 from chainstay.engine.definitions import RecordedFlow
 from chainstay.engine.heartbeat import Heartbeat
+from chainstay.engine.redacted import RedactedResults
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
@@ -53,6 +54,8 @@ class BatchContext:
         self.step = step.part(batch.part) if batch.part else step
         self.table = isinstance(self.step, CallStep) and self.step.for_each is not None and not batch.in_round
         self.values = runtime.values(batch.run)
+        self.secrets = recorded.secrets
+        self.redacted = RedactedResults(runtime.blobs, batch.run, self.secrets)
         self.scope: dict[str, Any] = {}
         self.notes: dict[str, None] = {}
         """For the step's record, each said once."""
@@ -65,7 +68,7 @@ class BatchContext:
         mark = batch.mark.merged(JournalMark(**(info.heartbeat_details or [{}])[0].get("mark", {})))
         folder = generation_folder(batch.run, batch.unit, batch.run.generation)
         self.journal = Journal(runtime.blobs, folder, about, mark, batch.witness)
-        self.live_output = LiveOutput(runtime.blobs, batch.run.root, batch.step, runtime.secrets)
+        self.live_output = LiveOutput(runtime.blobs, batch.run.root, batch.step, self.secrets)
         self.heartbeat = Heartbeat(runtime.stalls, lambda: {**self.progress, "mark": self.journal.mark.model_dump()})
         self.relisted = -math.inf
         """When a call last had its server list the tools again."""
@@ -134,6 +137,7 @@ class BatchContext:
             spec = written if isinstance(written, Connection) else declared.get(str(name))
             if spec is None:
                 raise ChainstayError("blocked", unknown_connection(str(name)[:100], list(declared)))
+            self.secrets.learn({"connection": spec.address()})
             label = name if isinstance(name, str) else spec.inline_name
             connection = await self.compute(lambda spec, scope: resolve.resolve(label, spec, scope), spec, scope)
             if not any(uses_data(text) for _, text in texts(spec.address())):

@@ -18,7 +18,7 @@ from chainstay.protocol.record import Counts, Failure, Preview
 from chainstay.storage import result_pages
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import check_done
-from chainstay.storage.values import Table, serialise
+from chainstay.storage.values import Table
 from chainstay.templates.render import render
 
 _QUICK = 0.2
@@ -68,7 +68,9 @@ class BatchPass:
             items = await asyncio.to_thread(render, self._step.for_each, shared.scope)
             if not is_list(items):
                 raise ChainstayError("template", f"`for_each` gave {kind_of(items)}, not a table or a list.")
-            source = await shared.values.table(shared.runtime.secrets.clean(items, serialise(items)[0]))
+            if shared.secrets.named_in(self._step.for_each):
+                raise ChainstayError("blocked", "Rows are recorded, so write a credential's ${NAME} where it is used.")
+            source = await shared.values.table(items)
             await asyncio.to_thread(getattr, source, "starts")
             inputs = digest(dumps([source.key, shared.recorded.fingerprint(batch.step), batch.scope]))
             all_found = not batch.run.generation or await carry_over(shared, self._pipeline, source, inputs)

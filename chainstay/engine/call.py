@@ -70,6 +70,12 @@ class Call:
     """A job that can be run again with other inputs, because each write inside it is recognised."""
     left_out: list[str] = field(default_factory=list)
     """The optional arguments that were empty."""
+    unrecorded: Any = None
+    """What is sent besides `request` and kept out of the record, such as headers."""
+
+    def besides_request(self) -> Any:
+        server = self.connection and self.connection.endpoint
+        return [self.unrecorded, server and [server.url, server.headers, server.args, server.env]]
 
 
 class CallContext:
@@ -135,7 +141,7 @@ class CallContext:
 
     @property
     def secrets(self) -> Secrets:
-        return self._shared.runtime.secrets
+        return self._shared.secrets
 
     @property
     def live_output(self) -> LiveOutput:

@@ -17,7 +17,7 @@ from chainstay.engine.write_ledger import Written, move, written
 from chainstay.errors import ChainstayError, LoginNeededError, QuestionError, TransientError
 from chainstay.flow import rows
 from chainstay.flow.step import CallStep
-from chainstay.json_values import MISSING, digest, loads
+from chainstay.json_values import MISSING, digest, dumps, loads
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.protocol.batch import Job
 from chainstay.protocol.interrupts import BatchInterruptError, NeedsLoginError
@@ -65,7 +65,7 @@ class CallPipeline:
             elif entry["state"] == "confirming" and not checking:
                 await self._confirm(row)
         except LoginNeededError as error:
-            message = self._shared.runtime.secrets.redact(error.message)
+            message = self._shared.secrets.redact(error.message)
             name = waits.wait_id(self._batch, "login")
             raise NeedsLoginError(Wait(id=name, kind="login", step=self._batch.step, message=message)) from None
         finally:
@@ -165,10 +165,12 @@ class CallPipeline:
         if entry.get("job") and not call.delegated:
             _stop_being_a_job(entry)
         if call.audited:
-            entry["request"] = self._shared.runtime.secrets.clean(loads(content), content)
+            entry["request"] = self._shared.secrets.redact_all(loads(content), content)
         if entry.pop("torn", False) and call.write and not call.repeatable:
             self.rules.in_doubt(entry, "storage", _DAMAGED, crashed=True)
             return True
+        if call.audited:
+            await self._shared.redacted.check(content + dumps(call.besides_request()))
         if await self._gate(row, call, checking):
             return True
         if checking:
@@ -250,7 +252,7 @@ class CallPipeline:
         if options.approved_by and not ask.strict:
             entry["decision"] = entry.get("decision") or {"action": "approve", "by": options.approved_by, "reason": ""}
             return False
-        asked = {**asdict(ask), "message": self._shared.runtime.secrets.redact(ask.message)}
+        asked = {**asdict(ask), "message": self._shared.secrets.redact(ask.message)}
         waits.park(self._batch, entry, "ask_approval", asked)
         return True
 
@@ -313,7 +315,7 @@ class CallPipeline:
         try:
             await answers.check_answer(self._step, call, output, context)
         except answers.DoubtfulAnswerError:
-            cleaned = self._shared.runtime.secrets.clean(output, serialise(output)[0])
+            cleaned = await self._shared.redacted.clean(output, serialise(output)[0])
             entry["output"] = (await self._shared.values.pack(cleaned)).model_dump(exclude_defaults=True)
             raise
         await self.rules.succeeded(entry, output)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from chainstay.engine.catalog import Catalog, store_flow
+from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.model import Flow
 from chainstay.flow.step import CallStep, Step
@@ -35,6 +37,8 @@ class RecordedFlow:
     flow: Flow
     flows: dict[str, "RecordedFlow"]
     """Every flow of the definition, this one too."""
+    secrets: Secrets
+    """The credentials of those flows, and of the connections that they use."""
     plan: list[Planned] | None = None
     quick: set[str] = field(default_factory=set)
     """The steps whose last call here answered at once."""
@@ -113,11 +117,17 @@ class Definitions:
     def restore(self, stored: dict[str, Any]) -> dict[str, RecordedFlow]:
         """Reads files, so call it in a thread."""
         flows: dict[str, RecordedFlow] = {}
+        secrets = self._secrets.for_flow()
         for name, written in stored["flows"].items():
-            flows[name] = RecordedFlow(restore_flow(written, self._specs), flows)
+            flows[name] = RecordedFlow(restore_flow(written, self._specs), flows, secrets)
             _apply_defaults(flows[name].flow, stored.get("defaults") or _first_defaults())
             self._catalog.current(flows[name].flow)  # Puts the file's written credentials in this worker's vault.
-            self._secrets.learn(written)
+            secrets.learn(written)
+            with suppress(ChainstayError):  # The step that needs a broken connections file will say so.
+                shared = self._catalog.connections().connections
+                used = (each for step in flows[name].flow.steps for each in step.connections_used())
+                for each in shared.keys() & {each for each in used if isinstance(each, str)}:
+                    secrets.learn({"connection": shared[each].address()})
         return flows
 
 

@@ -137,7 +137,7 @@ class OnceKeys:
 
     def _record(self, entry: Entry, known: KeyRecord | None) -> KeyRecord:
         text = self._texts.get(entry["i"]) or (known or {}).get("key", "")
-        return KeyRecord(key=self._shared.runtime.secrets.redact(text), call=entry["key"], run=self._run.id)
+        return KeyRecord(key=self._shared.secrets.clean_text(text), call=entry["key"], run=self._run.id)
 
     async def _find_set(self) -> KeySet:
         shared, flow = self._shared, self._shared.recorded.flow

@@ -33,7 +33,7 @@ class ResendRules:
         self._shared = shared
         self._batch = shared.batch
         self._step = shared.step
-        self._secrets = shared.runtime.secrets
+        self._secrets = shared.secrets
         self._once = once
         self.retrying: Failure | None = None
         """The last failure after which a call is to be tried again."""
@@ -60,7 +60,7 @@ class ResendRules:
         entry["ran"] = entry.get("write", False) and not entry.get("job")
         content = serialise(output)[0]
         _check_size(content)
-        output = self._secrets.clean(output, content)
+        output = await self._shared.redacted.clean(output, content)
         if "once" in entry:
             await (self._once.release(entry) if entry.get("partial") else self._once.remember(entry, output))
         if self._step.spends_tokens and not (entry.get("job") or entry.get("kept")):
@@ -126,7 +126,7 @@ class ResendRules:
 
     async def found(self, entry: Entry, output: Any) -> None:
         """`confirm` saw the write's effect. Its answer stands in for the one that was lost."""
-        output = self._secrets.clean(output, serialise(output)[0])
+        output = await self._shared.redacted.clean(output, serialise(output)[0])
         entry.update({"confirmed": True, "write": True})
         if "once" in entry:
             await self._once.remember(entry, output)
@@ -184,6 +184,7 @@ class ResendRules:
         if record.get("call") != entry["key"]:
             entry["remembered"] = True
         entry.pop("before", None)
+        await self._shared.redacted.inherit(serialise(record["output"])[0])
         await self._settle(entry, record["output"])
         return True
 
@@ -225,7 +226,7 @@ class ResendRules:
         move(entry, event)
         entry["error"] = {"code": code, "message": shorten(self._secrets.redact(message), 4000)}
         if details and len(content := serialise(details)[0]) < 8000:
-            entry["error"]["details"] = self._secrets.clean(details, content)
+            entry["error"]["details"] = self._secrets.redact_all(details, content)
 
 
 def _check_size(content: bytes) -> None:

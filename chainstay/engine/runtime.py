@@ -68,7 +68,8 @@ class Runtime:
     async def scope(self, run: Run, stored: dict[str, Value]) -> dict[str, Any]:
         """What templates see."""
         about = {"id": run.id, "started_at": run.started_at, "scheduled_at": run.scheduled_at}
-        scope: dict[str, Any] = {"steps": {}, "run": about, ENVIRONMENT: self.secrets.variable}
+        secrets = (await self.definitions.of(run)).secrets
+        scope: dict[str, Any] = {"steps": {}, "run": about, ENVIRONMENT: secrets.variable}
         values = self.values(run)
         for name, value in stored.items():
             holder = scope["steps"] if name.startswith("steps.") else scope

@@ -47,7 +47,7 @@ class Turns:
             said=taken.said,
             whole=[] if said == taken.said else said,
             message=taken.reply.message,
-            events=whole_secrets(taken.reply.events, self._context.secrets.redact),
+            events=whole_secrets(taken.reply.events, self._context.secrets.clean_text),
             schema_in_words=taken.schema_in_words,
             corrected=last.corrected or bool(misfit),
         )

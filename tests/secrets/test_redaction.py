@@ -1,0 +1,118 @@
+"""Redaction hides credentials, and never alters data."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chainstay.secrets.redaction import Redactor, is_weak
+from tests.support.flows import call, each, flow, value
+from tests.support.stored import blob_bytes
+
+STRONG = "k7Qp2-xV9mLz41Rt"
+DATA = {"title": "Upgrade postgres to 17", "email": "ada@example.com", "order": 123456, "db": "postgres"}
+PASSWORDS = {"X-Password": "postgres", "X-Secret": "example", "X-Key": "123456"}
+OWN = {"headers": {"X-Key": STRONG}}
+
+
+@pytest.mark.parametrize("secret", ["postgres", "123456", "Summer2027!", "hunter22", "change_me", "administrator"])
+def test_what_could_be_ordinary_data_is_weak(secret):
+    assert is_weak(secret)
+
+
+@pytest.mark.parametrize(
+    "secret", [STRONG, "xKqPzRtwBn", "9f86d081884c", "correct-horse-battery", "1" * 24, "aB3$x9!q"]
+)
+def test_what_could_not_is_strong(secret):
+    assert not is_weak(secret)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.text("ab1", min_size=6, max_size=9), max_size=5), st.text("ab1", max_size=12))
+def test_the_start_of_any_credential_is_held_back(secrets, text):
+    redactor = Redactor()
+    for secret in secrets:
+        redactor.keep(secret)
+    starts = [n for secret in secrets for n in range(1, len(secret)) if text.endswith(secret[:n])]
+    assert redactor.unfinished(text) == max(starts, default=0)
+
+
+@pytest.mark.parametrize("whose", ["its own", "another flow's"])
+async def test_weak_passwords_leave_rows_results_and_once_keys_alone(project, ledger, whose):
+    first = call("a", "inspect", q="{{ row.data }}") | {"for_each": "{{ input.list }}", "into": "got"}
+    second = call("b", "create", id=1, note="{{ row.got.q.title }}") | {"for_each": "{{ steps.a.rows }}"}
+    steps = [first, second | {"once": "{{ row.data.email }}"}]
+    project.write(flow(ledger, value("a", x=1), connection={"headers": PASSWORDS}), "other")
+    own = {"headers": PASSWORDS} if whose == "its own" else {}
+    record = await project.run(flow(ledger, *steps, connection=own), {"list": [{"data": DATA}]})
+    assert record.output["rows"][0]["got"]["q"] == ledger.calls("inspect")[0]["arguments"]["q"] == DATA
+    assert ledger.calls("create")[0]["arguments"]["note"] == DATA["title"]
+    assert b'"key":"ada@example.com"' in blob_bytes(project)
+
+
+async def test_another_files_credentials_touch_neither_results_nor_errors(project, ledger):
+    project.connections({"unused": ledger.connection(headers={"X-Key": STRONG, **PASSWORDS})})
+    ledger.fault(error="postgres is down", tool="get")
+    steps = [call("a", "echo", text="{{ input }}"), each("b", "get", "[{'id': 1}]", continue_on_error=True)]
+    record = await project.run(flow(ledger, *steps, output="{{ steps.b.rows }}"), STRONG)
+    assert "postgres is down" in record.output[0]["_error"]
+    assert "[redacted]" not in blob_bytes(project).decode(errors="replace")
+
+
+async def test_a_weak_password_is_hidden_in_errors_logs_urls_and_the_audit(project, ledger):
+    ledger.fault(error="bad password postgres", tool="get")
+    urls = "postgres://postgres:postgres@db/postgres?password=postgres&user=postgres"
+    steps = [
+        call("a", "inspect", q={"url": "{{ input }}", "password": "postgres"}),
+        {"id": "say", "type": "log", "message": "with postgres"},
+        call("b", "get", id=1) | {"continue_on_error": True},
+    ]
+    record = await project.run(flow(ledger, *steps, output="{{ steps }}"), urls)
+    hidden = "postgres://postgres:[redacted]@db/postgres?password=[redacted]&user=postgres"
+    assert record.output["a"]["result"]["q"]["url"] == hidden
+    assert record.output["say"]["message"] == "with [redacted]"
+    assert record.output["b"]["error"]["message"].endswith("bad password [redacted]")
+    assert "postgres" not in json.dumps([line["arguments"] for line in await project.audit(record.id)])
+
+
+@pytest.mark.parametrize("by", ["argument", "url", "header", "sub-flow"])
+async def test_a_redacted_result_is_not_sent_onward(project, ledger, web, by):
+    got = "key {{ steps.a.result.q.k }}"
+    project.write(flow(ledger, call("b", "create", id=1, note="{{ input.note }}")), "inner")
+    onward = {
+        "argument": call("b", "create", id=1, note=got),
+        "url": {"id": "b", "type": "http", "url": f"{web.url}/?q={{{{ steps.a.result.q.k }}}}"},
+        "header": {"id": "b", "type": "http", "url": web.url, "headers": {"X-Tag": got}},
+        "sub-flow": {"id": "b", "type": "flow", "flow": "inner", "input": {"note": got}},
+    }[by]
+    record = await project.run(
+        flow(ledger, call("a", "inspect", q={"k": "{{ input }}"}), onward, connection=OWN), STRONG
+    )
+    assert (record.error.code, ledger.calls("create"), web.seen) == ("blocked", [], [])
+    assert (await project.retry(record.id)).error.code == "blocked"
+
+
+async def test_a_remembered_redacted_result_is_not_sent_onward(project, ledger):
+    steps = [
+        call("a", "inspect", q={"k": "{{ input }}"}) | {"once": "k"},
+        call("b", "echo", text="{{ steps.a.result.q.k }}"),
+    ]
+    for _ in range(2):
+        assert (await project.run(flow(ledger, *steps, connection=OWN), STRONG)).error.code == "blocked"
+    assert [each["tool"] for each in ledger.calls()] == ["inspect"]
+
+
+async def test_rows_that_hold_a_credential_or_the_mark_are_sent_as_they_are(project, ledger):
+    rows = [{"text": STRONG}, {"text": "Dear [redacted]"}]
+    step = call("a", "echo", text="{{ row.text }}") | {"for_each": "{{ input.list }}"}
+    for row in rows:
+        record = await project.run(flow(ledger, step, connection=OWN), {"list": [row]})
+        assert record.output["rows"][0]["text"] == row["text"]
+    assert [each["arguments"] for each in ledger.calls()] == rows
+
+
+async def test_a_credential_is_not_made_a_row(project, ledger, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter22")
+    record = await project.run(flow(ledger, each("a", "get") | {"for_each": [{"id": "${DB_PASSWORD}"}]}))
+    assert record.error.code == "blocked" and b"hunter22" not in blob_bytes(project)
