@@ -247,6 +247,7 @@ def test_rows_that_only_resemble_a_total_are_data(read, foot):
         ("cp1253", ["Γιώργος", "Μαρία"]),
         ("cp1252", ["Hélène", "Søren", "Muñoz", "João"]),
         *[("cp1252", [name]) for name in ("Hélène", "£5", "5 €", "20°", "O\u2019Brien", "Größe", "à")],
+        *[("cp1252", [name]) for name in ("Ibáñez", "Nicolò", "5 m³", "¿Qué?", "São Paulo", "sœur", "Guðrún")],
     ],
 )
 def test_a_code_page_is_found_and_named(read, encoding, names):
@@ -279,6 +280,20 @@ def test_a_close_call_between_code_pages_is_never_a_wrong_name(read):
             assert "in cp1250 or" in error.message and "--encoding" in error.message
             refused += 1
     assert refused < 3
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        *[("cp1250", name) for name in ("Paweł", "Łukasz", "Dvořák", "Němec", "Kovač", "Petrović", "Gdańsk", "Győr")],
+        *[("cp1254", name) for name in ("Yılmaz", "Şahin", "Erdoğan", "Ayşe")],  # noqa: RUF001
+    ],
+)
+def test_one_eastern_name_does_not_pass_for_western(read, encoding, name):
+    try:
+        assert read(f"name\n{name}\nMüller\n".encode(encoding))[0] == {"name": name}
+    except ChainstayError as error:
+        assert "--encoding" in error.message
 
 
 def test_an_encoding_can_be_given(read):

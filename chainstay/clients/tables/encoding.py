@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from chainstay.clients.tables.files import invalid, option
+from chainstay.errors import ChainstayError
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 _LATIN = ("cp1252", "cp1250", "cp1254")
@@ -22,6 +23,16 @@ _SAMPLE_BYTES = 16 * 1024
 _WORD = re.compile(rb"[^\x00-\x2f;]+")
 # Accents or quotes in UTF-8. Read as a Latin code page for the sake of one stray byte, they would be garbled.
 _UTF8_IN_LATIN = re.compile(rb"(?:\xc3|\xe2\x80)[\x80-\xbf]")
+# What Central European letters turn into when read as Windows-1252, where no Western language would have them.
+_NOT_WESTERN = re.compile(
+    r"[a-zà-ÿ]{3}[³¹¾]|[A-Za-zà-ÿ][£¥³¹¾¿][a-zà-ÿ]|^[£¥¯¼ª][a-zà-ÿ]{2}(?!s?$)|[a-z]{2}º[a-z]|[a-zó]Ÿ|^Œ[^iuIU]"
+    r"|[a-z]œ[^iu]|[a-z]{3}[iaeo]æ$|[ìù][a-z]|ñ[b-df-hj-np-tv-z]|[a-z]{2}[aeio]ñ$|^È[a-zà-ÿ]{3}|[aeiáí]è$|[aeiouáí]èk"
+    r"|ø.*[áíý]|[áíý].*ø|ã[b-df-hj-np-rt-z](?![aeio]*nh)|ê[bgk]|[aeu]ò$|õ(?!e)|è[aiouáí]"
+)
+# A Spanish ñ, an Italian final è, ì or ò, and the ³ of m³ are Polish or Czech letters too, which seldom come alone.
+_USUALLY_WESTERN = re.compile(rb"\xf1|[\xe8\xec\xf2]$|^[cdk]?m\xb3$")
+# Turkish letters turn into those of Icelandic, which seldom comes without its other accents.
+_TURKISH, _ICELANDIC = re.compile(r"[ýþðÝÞÐ]"), re.compile(r"[áéíóúæøÁÉÍÓÚÆØ]|ður")
 
 
 def find_encoding(path: Path, given: str | None) -> str:
@@ -46,14 +57,28 @@ def find_encoding(path: Path, given: str | None) -> str:
     if name == "utf-8" or (name.startswith("cp125") and _UTF8_IN_LATIN.search(sample)):
         return "utf-8-sig"
     western = next((each["confidence"] for each in found if each["encoding"] == "cp1252"), 0)
-    if name in _UNICODE or found[0]["confidence"] >= _SURE_LEAD * western:
+    sure = found[0]["confidence"] >= _SURE_LEAD * western
+    if name in _UNICODE or (sure and (name != "cp1250" or "\ufffd" in sample.decode("cp1252", "replace"))):
         return name
-    # The Spanish ñ is the Polish ń, which seldom comes without other Polish letters.
-    words = (word for word in sample.split() if _differs(word.replace(b"\xf1", b""), name))
-    if found[0]["confidence"] >= _POSSIBLE_LEAD * western and (word := next(words, None)):
-        readings = " or ".join(f"{word.decode(each, 'replace')[:40]!r} in {each}" for each in (name, "cp1252"))
-        raise invalid(path, f"a word could be {readings}. Save the file as UTF-8, or give {option('encoding')}.")
+    # A few words are too few for the library's statistics alone, so their spelling counts too.
+    words = {word: word.decode("cp1252", "replace") for word in re.split(rb"[\s\d]+", sample)}
+    odd = next((word for word, text in words.items() if _NOT_WESTERN.search(text)), None)
+    if sure and odd:
+        return name
+    differing = (word for word in words if _differs(_USUALLY_WESTERN.sub(b"", word), name))
+    if found[0]["confidence"] >= _POSSIBLE_LEAD * western and (word := next(differing, None)):
+        raise _unsure(path, word, name)
+    if odd:
+        raise _unsure(path, odd, "cp1250")
+    turkish = next((word for word, text in words.items() if _TURKISH.search(text)), None)
+    if turkish and not any(map(_ICELANDIC.search, words.values())):
+        raise _unsure(path, turkish, "cp1254")
     return "cp1252"
+
+
+def _unsure(path: Path, word: bytes, other: str) -> ChainstayError:
+    readings = " or ".join(f"{word.decode(each, 'replace')[:40]!r} in {each}" for each in (other, "cp1252"))
+    return invalid(path, f"a word could be {readings}. Save the file as UTF-8, or give {option('encoding')}.")
 
 
 def _differs(word: bytes, encoding: str) -> bool:
