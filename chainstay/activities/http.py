@@ -1,18 +1,21 @@
 """Makes an HTTP request."""
 
+import asyncio
 from typing import Any
 
 from temporalio import activity
 
+from chainstay.clients.data_files import data_path, save
 from chainstay.connections.resolve import render_address, render_headers
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError
+from chainstay.flow.binary import to_bytes
 from chainstay.json_values import dumps, loads
 from chainstay.nodes.http import READ_METHODS, Http
 from chainstay.protocol.batch import Batch, BatchResult
-from chainstay.templates.render import Scope, render, render_text
+from chainstay.templates.render import Scope, render, render_text, uses_data
 
 _IDEMPOTENT = ("PUT", "DELETE")
 
@@ -28,11 +31,31 @@ async def prepare(step: Http, context: CallContext) -> Call:
 
     method, url, headers, body = await context.compute(_render, step)
     client = context.client(HttpClient)
+    path = None
+    if step.save_to is not None:
+        path = data_path(context.data_folder, await context.text(step.save_to), from_data=uses_data(step.save_to))
+    saved = {"save_to": str(path)} if path else {}
+    write = method not in READ_METHODS
+
+    async def send() -> dict[str, Any]:
+        binary = step.binary or path is not None
+        output = await client.request(method, url, headers, body, accept_errors=step.accept_errors, binary=binary)
+        if path is None or output["status"] >= 300:  # An error page must not replace the file.
+            return output
+        try:
+            size = await asyncio.to_thread(save, path, to_bytes(output["body"]))
+        except ChainstayError:
+            if write:
+                context.has_written()
+            raise
+        return output | {"body": {"path": str(path), "size": size}}
+
     return Call(
-        lambda: client.request(method, url, headers, body, accept_errors=step.accept_errors),
+        send,
         # Headers are left out of the record, since a token that an earlier step fetched is no known secret.
-        {"connection": "http", "tool": method, "arguments": {"url": url, "body": body}},
-        write=method not in READ_METHODS,
+        {"connection": "http", "tool": method, "arguments": {"url": url, "body": body} | saved},
+        write=write,
+        costly=path is not None,
         repeatable=method in _IDEMPOTENT,
         timeout=Http.default_timeout,
         may_hide_errors=not step.accept_errors,

@@ -12,6 +12,7 @@ from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import blocks
+from chainstay.flow.binary import with_base64
 from chainstay.json_schema.schema import Schema
 from chainstay.json_values import as_text, is_list, kind_of, without_tables
 from chainstay.nodes.mcp_call import McpCall
@@ -111,11 +112,21 @@ def _fit(
         if (value is None or value == "") and key not in schema.required and _is_empty(step, context, key, value)
     ]
     try:
-        return tool, schema.convert({k: v for k, v in rendered.items() if k not in left_out}), left_out
+        return tool, _convert(schema, {k: v for k, v in rendered.items() if k not in left_out}), left_out
     except ChainstayError as error:
         raise ChainstayError(
             error.code, f"The arguments do not fit {name}: {error.message}", details=error.details
         ) from None
+
+
+def _convert(schema: Schema, arguments: dict[str, Any]) -> Any:
+    """Bytes go as base64 to a tool that does not take them as an object."""
+    try:
+        return schema.convert(arguments)
+    except ChainstayError:
+        if (encoded := with_base64(arguments)) == arguments:
+            raise
+        return schema.convert(encoded)
 
 
 def _is_empty(step: McpCall, context: CallContext, key: str, value: Any) -> bool:

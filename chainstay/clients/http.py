@@ -1,19 +1,17 @@
 """Plain HTTP requests, with each failure classed by whether the request may have run."""
 
-import json
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx2
 
 from chainstay import limits
-from chainstay.clients.half_characters import without_half_characters
 from chainstay.clients.headers import TOKEN, checked_header
+from chainstay.clients.http_bodies import decode_body, encode_body
 from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
 from chainstay.clients.retry_after import is_throttled, retry_after
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
-from chainstay.exact_json import parsed_or_text, tagged, untag_json
 
 _REDIRECTS = 10
 _BODY_IN_MESSAGE = 300
@@ -29,7 +27,14 @@ class Http:
         self._client: httpx2.AsyncClient | None = None
 
     async def request(
-        self, method: str, url: str, headers: dict[str, str], body: Any, *, accept_errors: bool = False
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        body: Any,
+        *,
+        accept_errors: bool = False,
+        binary: bool = False,
     ) -> dict[str, Any]:
         """The response's `status`, `headers` and `body`. The caller sets the time limit."""
         request = self._build(method.upper(), url, headers, body)
@@ -40,7 +45,7 @@ class Http:
             for _ in range(_REDIRECTS):
                 following = self._following(response, reads)
                 if following is None:
-                    return _result(response, content, accept_errors)
+                    return _result(response, content, accept_errors, binary)
                 response, content = await self._send(following)
             raise ChainstayError("tool_error", f"{_origin(request.url)} redirects without end. Check the URL.")
         except ChainstayError as error:
@@ -73,15 +78,10 @@ class Http:
         try:
             fields = _headers(headers)
             content = None
-            if isinstance(body, str):
-                content = body.encode()
-                fields.setdefault("content-type", b"text/plain; charset=utf-8")
-            elif body is not None:
-                content = untag_json(
-                    json.dumps(tagged(body), ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-                )
-                fields.setdefault("content-type", b"application/json")
-        except (TypeError, ValueError) as error:
+            if body is not None:
+                content, kind = encode_body(body, fields.get("content-type", b"").decode())
+                fields["content-type"] = kind.encode()
+        except (TypeError, ValueError, LookupError) as error:
             raise ChainstayError("invalid_arguments", f"The request cannot be encoded: {error}.") from None
         encoded = [(name.encode(), value) for name, value in fields.items()]
         return self._pool().build_request(method, _url(url), headers=encoded, content=content)
@@ -191,18 +191,18 @@ def _cause(error: Exception) -> str:
     return str(error).rstrip(".") or "the connection was lost"
 
 
-def _result(response: httpx2.Response, content: bytearray, accept_errors: bool) -> dict[str, Any]:
+def _result(response: httpx2.Response, content: bytearray, accept_errors: bool, binary: bool) -> dict[str, Any]:
     status = response.status_code
-    text = content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
-    # Plain text such as 12345 stays text; a list or an object is JSON whatever the server calls it.
-    is_json = "json" in response.headers.get("content-type", "").lower() or text.lstrip().startswith(("{", "["))
-    body = (parsed_or_text(without_half_characters(text)) if is_json else text) if text else None
     if status < 400 or accept_errors:
+        body = decode_body(response, bytes(content), binary=binary and status < 300)
         return {"status": status, "headers": dict(response.headers), "body": body}
+    text = content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
     start = " ".join(text[:_BODY_IN_MESSAGE].split())
     message = f"{_origin(response.url)} answered {status} {response.reason_phrase}".rstrip()
     message += f": {start}" if start else "."
-    details = {"status": status, "body": body if len(text) <= _BODY_IN_DETAILS else text[:_BODY_IN_DETAILS]}
+    short = len(content) <= _BODY_IN_DETAILS
+    body = decode_body(response, bytes(content), binary=False) if short else text[:_BODY_IN_DETAILS]
+    details = {"status": status, "body": body}
     if is_throttled(status, response.headers):
         raise NotRunError("rate_limited", message, retry_after=retry_after(response.headers), details=details)
     if status >= 500 or status == 408:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from chainstay.flow.binary import is_bytes
 from chainstay.flow.step import CallStep
 from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list
@@ -15,7 +16,7 @@ Diverted = Counter[tuple[str, str]]
 
 
 def as_row(item: Any, column: str = "value") -> Cells:
-    return item if isinstance(item, dict) else {column: item}
+    return item if isinstance(item, dict) and not is_bytes(item) else {column: item}
 
 
 def has_failed(item: Any) -> bool:

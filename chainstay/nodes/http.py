@@ -23,7 +23,11 @@ class Http(CallStep):
     headers: dict[str, Text] = {}
     """A header whose template gives null is left out."""
     body: Any = None
-    """Text is sent as it is, and anything else as JSON."""
+    """Text and bytes are sent as they are, and anything else as JSON, or as the form that `Content-Type` names."""
+    binary: bool = False
+    """Give the answer's body as bytes even if it is text or JSON, to pass a file on exactly."""
+    save_to: str | None = None
+    """A file for the answer's bytes, in the worker's data folder. The output's `body` is then its `path` and `size`."""
     accept_errors: bool = False
     """Give a 4xx or 5xx answer as output instead of failing."""
     system: Text | None = None
