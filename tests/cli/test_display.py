@@ -68,3 +68,10 @@ def test_a_pause_is_shown_at_once(capsys):
 def test_the_closing_line_has_the_tokens():
     record = Record(id="r", flow="f", status="completed", usage={"input_tokens": 1200, "output_tokens": 30})
     assert list(describe_end(record)) == ["Run r completed. Claude used 1,230 tokens (1,200 input, 30 output)."]
+
+
+def test_a_tables_replies_are_not_streamed(capsys):
+    step = StepRecord(status="running", progress={"phase": "calling", "total": 9, "done": 2, "failed": 0})
+    lines = [{"kind": "text", "step": name, "stream": "0", "text": "Hello"} for name in ("ask", "inner")]
+    Display().show(Record(id="r", flow="f", steps={"ask": step}), lines)
+    assert capsys.readouterr().err.splitlines() == ["ask: running"]
