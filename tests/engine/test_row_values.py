@@ -1,0 +1,83 @@
+"""What a table's steps do with values, and what they say about it."""
+
+import pytest
+
+from tests.support.flows import call, each, flow, ids, value
+from tests.support.scripted_server import result, scripted
+
+ON = {"continue_on_error": True}
+ROWS = {"for_each": "{{ rows }}"}
+
+
+def text(said):
+    return {"type": "text", "text": said}
+
+
+def answering(server, **fields):
+    tool = {"name": "give", "inputSchema": {"type": "object"}}
+    server.pages = {None: result(tools=[tool])}
+    step = call("a", "give", reply="{{ input }}") | fields
+    return {"connections": {"acme": {"url": server.url, "writes": "allow"}}, "steps": [step]}
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [(['{"a": 1}', '{"a": 2}'], [{"a": 1}, {"a": 2}]), (["1", "2"], [1, 2]), (['{"a":', "1}"], {"a": 1})],
+)
+async def test_blocks_of_json_are_not_run_together(project, texts, expected):
+    async with scripted() as server:
+        reply = result(content=list(map(text, texts)))
+        assert (await project.run(answering(server), reply)).output["result"] == expected
+        record = await project.run(answering(server, into="got", **ROWS), reply, rows=ids(1))
+    assert record.output["rows"][0]["got"] == expected
+
+
+@pytest.mark.parametrize("table", [False, True])
+async def test_a_sub_flows_failed_rows_count_in_its_parent(project, ledger, table):
+    ledger.fault(error="no such item", tool="get", where={"id": 1})
+    project.write(flow(ledger, each("a", "get", **ON)), "inner")
+    step = {"id": "sub", "type": "flow", "flow": "inner", "rows": "{{ rows }}"} | (
+        {"for_each": [1, 2]} if table else {}
+    )
+    record = await project.run(flow(None, step), rows=ids(3))
+    counts = record.steps["sub"].rows
+    assert (counts.failed, counts.errors) == (1 + table, {"tool_error": 1 + table})
+    assert "no such item" in counts.first_error
+    ledger.clear_faults()
+    counts = (await project.retry(record.id)).steps["sub"].rows
+    assert not (counts and counts.failed)
+    assert len(ledger.calls("get")) == 4 * (1 + table)
+
+
+async def test_a_merge_says_how_many_values_it_diverted_and_where(project, ledger):
+    rows = [{"id": 0, "name": "mine"}, {"id": 1, "name": "item 1"}, {"id": 2, "name": "yours"}]
+    record = await project.run(flow(ledger, each("a", "get")), rows=rows)
+    assert [row.get("a_name") for row in record.output["rows"]] == ["item 0", None, "item 2"]
+    [note] = record.steps["a"].notes
+    assert note.startswith("2 values differed from the filled column 'name' and went to 'a_name'")
+    record = await project.run(flow(ledger, each("a", "get", overwrite=["name"])), rows=rows)
+    assert (record.output["rows"][0]["name"], record.steps["a"].notes) == ("item 0", [])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [call("b", "slow", seconds="{{ row.n }}"), value("b", double="{{ row.n * 2 }}")],
+    ids=["argument", "template"],
+)
+async def test_an_ambiguous_column_is_refused_once_even_when_errors_are_allowed(project, ledger, step):
+    (project.directory / "in.csv").write_text("name;n\nA;7\nB;1.000\nC;2.250\n")
+    read = {"id": "a", "type": "read_table", "path": "in.csv"}
+    record = await project.run(flow(ledger, read, step | {"for_each": "{{ steps.a.rows }}"} | ON))
+    assert "decimal" in record.steps["b"].error.message
+    assert (record.steps["b"].status, ledger.calls()) == ("failed", [])
+
+
+@pytest.mark.parametrize("written", [""])
+async def test_a_cell_keeps_its_notation_when_set_is_carried_on(project, ledger, written):
+    (project.directory / "in.csv").write_text(f"price;per\n1.250{written};1\n2,5{written};0,0\n")
+    tidy = value("b", n="{{ row.price | replace(' EUR', '') }}", share="{{ 1 / row.per }}")
+    pay = call("c", "inspect", q={"n": "{{ row.n * 1 }}"}) | {"for_each": "{{ steps.b.rows }}"}
+    read = {"id": "a", "type": "read_table", "path": "in.csv"}
+    record = await project.run(flow(ledger, read, tidy | {"for_each": "{{ steps.a.rows }}"} | ON, pay))
+    assert record.output["rows"][0]["q"] == {"n": 1250}
+    assert (await project.retry(record.id)).output["rows"][0]["q"] == {"n": 1250}
