@@ -2,14 +2,12 @@ import json
 import os
 import uuid
 from datetime import timedelta
-from unittest.mock import patch
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest, RegisterNamespaceRequest
 from temporalio.client import Client
 
-from chainstay.dev_server.keeper import TUNING
 from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.errors import ChainstayError
 from chainstay.operations import prune as pruning
@@ -29,7 +27,7 @@ LARGE = {"text": "x" * 600_000}
 def temporal(tmp_path_factory):
     """A server of this file's own, on which deleting a workflow does not take half a minute."""
     quick = {f"history.{queue}ProcessorUpdateAckInterval": "100ms" for queue in ("transfer", "visibility")}
-    with patch.dict(TUNING, quick), Temporal(tmp_path_factory.mktemp("temporal")) as server:
+    with Temporal(tmp_path_factory.mktemp("temporal"), quick) as server:
         yield server
 
 
