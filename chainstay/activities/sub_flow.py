@@ -3,6 +3,7 @@
 from temporalio import activity
 
 from chainstay import limits
+from chainstay.clients.workflow_ids import child_id
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
@@ -62,7 +63,7 @@ async def _child_run(context: CallContext, flow: str) -> Run:
         definition = await save_definition(blobs, parent.shared, await blobs.get(definition))
     return parent.model_copy(
         update={
-            "id": f"{parent.id}/{context.key}",
+            "id": child_id(parent, context.key),
             "flow": flow,
             "definition": definition,
             "journal": f"{parent.shared or parent.root}/flows/{context.job_name}",
