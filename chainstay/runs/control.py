@@ -16,6 +16,7 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.clients.workflow_ids import is_sub_flow
 from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
@@ -122,7 +123,7 @@ class Runs:
         seen = set()
         async for found in self.client.list_workflows("ExecutionStatus != 'ContinuedAsNew'"):
             ours = RUN_MEMO in found.raw_info.memo.fields or found.task_queue == self.runtime.settings.task_queue
-            if ours and found.id not in seen and not (found.parent_id and found.id.startswith(f"{found.parent_id}/")):
+            if ours and found.id not in seen and not is_sub_flow(found):
                 seen.add(found.id)
                 try:
                     record = (await read_record(found))[0]
