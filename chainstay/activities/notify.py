@@ -5,6 +5,7 @@ from typing import Any
 
 from temporalio import activity
 
+from chainstay.clients.workflow_ids import child_id, outermost_id
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.engine.runtime import current_runtime
@@ -21,11 +22,11 @@ async def notify(notice: Notice) -> dict[str, Any]:
     run, wait = notice.run, notice.wait
     flow = await asyncio.to_thread(runtime.catalog.named, wait.notify or "")
     about = {
-        "run": run.id.partition("/")[0],
+        "run": await outermost_id(activity.client(), run),
         "flow": run.flow,
         **wait.model_dump(include={"id", "kind", "step", "message"}),
     }
     given = {name: value for name, value in about.items() if flow.inputs is None or name in flow.inputs}
-    child = f"{run.id}/notify-{wait.id}"
+    child = child_id(run, f"notify-{wait.id}")
     launch = await prepare_launch(runtime, lambda: flow, child, "notify", given, options=Options(quiet=True, depth=1))
     return {"id": child, "launch": await save_launch(runtime.blobs, launch)}

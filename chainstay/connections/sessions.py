@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
+from chainstay.clients.workflow_ids import outermost_id
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.protocol.batch import Batch
 from chainstay.protocol.interrupts import SessionElsewhereError
@@ -112,11 +113,10 @@ class Sessions:
 
     async def _release_at_end(self, client: Client, run: Run) -> None:
         """A run releases its sessions itself, unless it is terminated, times out or has taken this worker for gone."""
-        outermost = client.get_workflow_handle(run.id.rsplit("/", run.options.depth)[0])
         while True:
             try:
                 with suppress(WorkflowFailureError):
-                    await outermost.result()
+                    await client.get_workflow_handle(await outermost_id(client, run)).result()
                 break
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND:
