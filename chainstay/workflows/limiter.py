@@ -8,7 +8,9 @@ from temporalio import workflow
 from chainstay.protocol.limiter import LIMITER, RUN_SECONDS, Grant, Request, Schedule
 
 _HORIZON = 2.0
-"""No slot is promised further ahead, so a killed worker or an edited limit wastes little."""
+"""No block begins further ahead, so a killed worker or an edited limit wastes little."""
+_LONGEST_BLOCK = (25, 10.0)
+"""In slots and in seconds. Each request costs an action, so blocks grow towards this while calls keep queueing."""
 _IDLE_SECONDS = 60.0
 _MOST_UPDATES = 200
 """Far below Temporal's 2,000, to keep short the replay by a worker that takes over."""
@@ -22,6 +24,8 @@ class Limiter:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._updates = 0
+        self._queued = 0
+        """The slots granted since a worker last got one without waiting."""
         self._renew = False
 
     @workflow.run
@@ -42,6 +46,11 @@ class Limiter:
         first = max(schedule.last + request.interval, schedule.held_until, now + request.lead - saved)
         count = request.count if first <= now + request.lead + _HORIZON else 0
         if count:
+            self._queued *= first > now + request.lead
+            block = min(self._queued // 4, _LONGEST_BLOCK[0], int(_LONGEST_BLOCK[1] / request.interval))
+            if block > count and workflow.patched("growing-blocks"):
+                count = block
+            self._queued += count
             schedule.last = first + (count - 1) * request.interval
             schedule.full_at = max(schedule.full_at, schedule.last + saved + request.interval)
         self._updates += 1
