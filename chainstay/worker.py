@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Final
 
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
@@ -15,7 +15,10 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from chainstay.activities.registry import all_activities
+from chainstay.clients.throttling import PatientPlugin
+from chainstay.connections.new_logins import watch_logins
 from chainstay.engine.call import NodeType
+from chainstay.engine.heartbeat import worker_throttle
 from chainstay.engine.runtime import Runtime, current_runtime
 from chainstay.protocol.limiter import LIMITER
 from chainstay.secrets.log_redaction import redacted_logs
@@ -28,12 +31,14 @@ from chainstay.workflows.limiter import Limiter
 RUN_QUEUE = "chainstay.run/"
 """With the run's id, the task queue of a run that brings its own worker."""
 _SESSION_QUEUE = "chainstay.worker/"
+_THROTTLE: Final = "max_heartbeat_throttle_interval"
+_STICKY_TIMEOUT: Final = "sticky_queue_schedule_to_start_timeout"
 
 TUNING: dict[str, Any] = {
-    # A cancel reaches an activity with its next heartbeat.
-    "max_heartbeat_throttle_interval": timedelta(milliseconds=500),
+    # Heartbeats carry progress out and a cancel in. A deployed worker, which nobody watches, sends fewer.
+    _THROTTLE: timedelta(milliseconds=500),
     # After a worker dies, its runs wait this long for it before another takes them.
-    "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
+    _STICKY_TIMEOUT: timedelta(seconds=1),
     # Each open poll of a stalled worker swallows one retry.
     "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
     # A worker that is told to stop lets its calls in flight finish, however long their steps allow.
@@ -63,23 +68,29 @@ class ChainstayPlugin(SimplePlugin):
         if config["task_queue"].startswith(_SESSION_QUEUE):
             return config
         config = super().configure_worker(config)
-        for name in ("max_heartbeat_throttle_interval", "sticky_queue_schedule_to_start_timeout"):
-            config[name] = min(config[name], TUNING[name])
+        config[_STICKY_TIMEOUT] = min(config[_STICKY_TIMEOUT], TUNING[_STICKY_TIMEOUT])
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         current_runtime.set(self.runtime)
+        worker_throttle.set(worker.config(active_config=True)[_THROTTLE].total_seconds())
         if worker.task_queue.startswith(_SESSION_QUEUE):
             return await next(worker)
         if not self._running:
             self._side_workers = self._offer_side_workers(worker)
             self._watching = asyncio.create_task(self.runtime.stalls.run())
         self._running += 1
+        # The command that brings a run's own worker back also tells the run to try again.
+        catch_up = not worker.task_queue.startswith(RUN_QUEUE)
+        logins = asyncio.create_task(
+            watch_logins(worker.client, self.runtime.settings, worker.task_queue, catch_up=catch_up)
+        )
         with redacted_logs(self.runtime.secrets.redact):
             try:
                 await upgrade_open_runs(worker.client, self.runtime, worker.task_queue)
                 return await next(worker)
             finally:
+                logins.cancel()
                 self._running -= 1
                 if not self._running:
                     self._watching.cancel()
@@ -89,8 +100,9 @@ class ChainstayPlugin(SimplePlugin):
 
     def _offer_side_workers(self, worker: Worker) -> "list[_SideWorker]":
         instance = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
+        beats = {_THROTTLE: worker.config(active_config=True)[_THROTTLE]}
         sessions = _SideWorker(
-            lambda: build_worker(worker.client, _SESSION_QUEUE + instance, activities=self._activities)
+            lambda: build_worker(worker.client, _SESSION_QUEUE + instance, activities=self._activities, **beats)
         )
         limiters = _SideWorker(lambda: build_worker(_plain(worker.client), LIMITER, workflows=[Limiter]))
         # A run with a worker to itself needs no second queue to find its sessions again.
@@ -132,8 +144,8 @@ def _plain(client: Client) -> Client:
 async def connect(plugin: ChainstayPlugin, address: str | None = None, **options: Any) -> Client:
     """A client with the plugin, for the server that Temporal's own settings name, or else the one at `address`."""
     config: dict[str, Any] = {"target_host": address or "127.0.0.1:7233", **ClientConfig.load_client_connect_config()}
-    return await Client.connect(**config, plugins=[plugin], **options)
+    return await Client.connect(**config, plugins=[plugin, PatientPlugin()], **options)
 
 
 def build_worker(client: Client, task_queue: str, **options: Any) -> Worker:
-    return Worker(client, task_queue=task_queue, **TUNING, **options)
+    return Worker(client, task_queue=task_queue, **TUNING | options)

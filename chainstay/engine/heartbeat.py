@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +17,13 @@ from chainstay.protocol.interrupts import NeedsRegularActivityError
 
 STALL_SECONDS = HEARTBEAT_SECONDS / 2
 """A process that stands still for less than this cannot have been given up by Temporal."""
-_BEAT_SECONDS = 0.3
+BEAT_SECONDS = HEARTBEAT_SECONDS / 3
+"""The longest time between two heartbeats. Temporal Cloud bills for each, and a stall must fit in what is left."""
+worker_throttle: ContextVar[float] = ContextVar("worker_throttle")
+"""The worker's `max_heartbeat_throttle_interval`, in seconds. Set for as long as it runs."""
+_SDK_THROTTLE = 0.8 * HEARTBEAT_SECONDS
+"""Unless the worker's setting is shorter, the SDK holds a heartbeat back until this long after the last."""
+_TICK_SECONDS = 0.3
 _LOCAL_DISTRUST = 10.0
 """For this long after a stall, the workflow task that runs a local activity may be one that has timed out."""
 _CONFIRM_TIMEOUT = timedelta(seconds=10)
@@ -34,7 +41,7 @@ class StallWatch:
             while True:
                 # The wall clock, since the monotonic one stands still while a machine sleeps.
                 self._woke, self._ticked = self.last_stall(), time.time()
-                await asyncio.sleep(_BEAT_SECONDS)
+                await asyncio.sleep(_TICK_SECONDS)
         finally:
             self._ticked = math.inf
 
@@ -64,9 +71,17 @@ class Heartbeat:
         return self.given_up or self.cancelled or activity.is_worker_shutdown()
 
     async def run(self) -> None:
+        """A host's worker may hold heartbeats back for too long. Those that it would are sent past it."""
+        throttle, through_worker = min(worker_throttle.get(), _SDK_THROTTLE), -math.inf
         while not self.local:
-            await asyncio.sleep(_BEAT_SECONDS)
-            activity.heartbeat(self._details())
+            await asyncio.sleep(_TICK_SECONDS if throttle < BEAT_SECONDS else BEAT_SECONDS)
+            # Only the worker can cancel the activity, so it must hear for itself what a direct heartbeat has heard.
+            unwanted = self.cancelled or self.given_up
+            if throttle <= BEAT_SECONDS or time.monotonic() > through_worker + throttle or unwanted:
+                activity.heartbeat(self._details())
+                through_worker = time.monotonic()
+            else:
+                self._start_confirming()
 
     async def stands(self) -> bool:
         """After a stall, asks Temporal whether the run has gone on without this attempt.
@@ -76,11 +91,14 @@ class Heartbeat:
         if self.local and self._stalls.last_stall() > time.time() - _LOCAL_DISTRUST:
             raise NeedsRegularActivityError
         if not self.local and self._stalls.last_stall() > self._confirmed:
-            if self._confirming is None or self._confirming.done():
-                self._confirming = asyncio.create_task(self._confirm())
-            await asyncio.shield(self._confirming)
+            await asyncio.shield(self._start_confirming())
             return self._stalls.last_stall() <= self._confirmed and not self.stopping
         return True
+
+    def _start_confirming(self) -> "asyncio.Task[None]":
+        if self._confirming is None or self._confirming.done():
+            self._confirming = asyncio.create_task(self._confirm())
+        return self._confirming
 
     async def _confirm(self) -> None:
         asked = time.time()

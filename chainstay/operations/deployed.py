@@ -5,12 +5,15 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import timedelta
 
 from temporalio.client import Interceptor
 
+from chainstay.engine.heartbeat import BEAT_SECONDS
 from chainstay.errors import ChainstayError
 from chainstay.operations.flow_log import FlowLog
-from chainstay.operations.monitor import Monitor
+from chainstay.operations.monitor import Monitor, Serving
+from chainstay.operations.readiness import Readiness
 from chainstay.operations.store import check_store
 from chainstay.runs.control import Runs
 from chainstay.worker import build_worker
@@ -40,14 +43,17 @@ async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: 
     await asyncio.to_thread(served.report)
     if stop.is_set():
         return
-    async with build_worker(runs.client, task_queue) as worker:
+    readiness, beat = Readiness(runs.client, runtime.blobs, task_queue), timedelta(seconds=BEAT_SECONDS)
+    async with build_worker(runs.client, task_queue, max_heartbeat_throttle_interval=beat) as worker:
         while not worker.is_running:
             await asyncio.sleep(0.005)
-        watching = asyncio.create_task(served.watch())
-        monitor.serving = runs
+        watching = [asyncio.create_task(each.watch()) for each in (served, readiness)]
+        monitor.serving = Serving(runs.client, readiness)
         log.info("The worker is ready on the task queue %s. Health and metrics are at %s", task_queue, monitor.url)
         await stop.wait()
         monitor.serving = None
-        watching.cancel()
+        for task in watching:
+            task.cancel()
         log.info("Stopping once the calls in flight have finished.")
+    await asyncio.wait(watching)
     log.info("Stopped.")

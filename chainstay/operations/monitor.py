@@ -8,30 +8,37 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from temporalio.client import Client
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from chainstay.engine.metrics import CALL_SECONDS, count_with
 from chainstay.errors import ChainstayError
 from chainstay.operations.executions import count_waiting
-from chainstay.runs.control import Runs
-from chainstay.storage.blobs import STORE_ERRORS
+from chainstay.operations.readiness import Readiness
 
 log = logging.getLogger(__name__)
 Answer = tuple[int, str]
 _LOOPBACK = "127.0.0.1"
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _PATIENCE = 3.0
-"""How long an answer waits for Temporal or the store."""
+"""How long an answer waits for Temporal or the exporter."""
+
+
+class Serving(NamedTuple):
+    """What the endpoints ask while the worker takes work."""
+
+    client: Client
+    readiness: Readiness
 
 
 class Monitor:
     """Connect the client with `telemetry` as its runtime, and set `serving` for as long as the worker takes work."""
 
     def __init__(self, address: str, task_queue: str) -> None:
-        self.serving: Runs | None = None
+        self.serving: Serving | None = None
         self._task_queue = task_queue
         self._loop = asyncio.get_running_loop()
         self._server = _Server(address, self)
@@ -71,16 +78,10 @@ class Monitor:
         return 200, "ok\n"
 
     async def _readiness(self) -> Answer:
-        if (runs := self.serving) is None:
+        if self.serving is None:
             return 503, "The worker is starting or stopping.\n"
-        try:
-            await asyncio.wait_for(runs.client.service_client.check_health(), _PATIENCE)
-        except (RPCError, TimeoutError):
-            return 503, "Temporal does not answer.\n"
-        try:
-            await asyncio.wait_for(runs.runtime.blobs.find("ping"), _PATIENCE)
-        except (*STORE_ERRORS, TimeoutError):
-            return 503, "The blob store does not answer.\n"
+        if problems := await self.serving.readiness.problems():
+            return 503, "".join(f"{problem}\n" for problem in problems)
         return 200, "ready\n"
 
     async def _metrics(self) -> Answer:

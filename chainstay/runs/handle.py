@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.clients.temporal import describe
+from chainstay.clients.throttling import is_throttled
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.step import CallStep
@@ -30,6 +32,8 @@ from chainstay.storage.live_output import Line, LiveOutputReader
 from chainstay.storage.values import Table
 
 _POLL_SECONDS = 0.1
+_LONGEST_POLL_SECONDS = 1.0
+"""The longer a run has been followed, the less often Temporal is asked. Its end is heard at once all the same."""
 _HANDLE = re.compile(rb'"\$(table|value)"')
 _ENDINGS: dict[str, Status] = {"completed": "completed", "failed": "failed", "timed out": "failed"}
 _PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNKNOWN)
@@ -130,23 +134,28 @@ class RunHandle:
         """The run as it goes, with what it has said since the last time, from its start until it ends."""
         ended = asyncio.create_task(self._ended())
         reader: LiveOutputReader | None = None
+        began = time.monotonic()
         try:
             while True:
-                try:
-                    view = await self.view()
-                except RPCError as error:
-                    if error.status not in _PASSING:
-                        raise
-                    await asyncio.sleep(_POLL_SECONDS)  # Temporal is restarting.
-                    continue
+                heard_end = ended.done()
+                view = await self._view_patiently()
                 if view.run and not reader:
                     reader = LiveOutputReader(self._runtime.blobs, view.run.root)
                 lines = await reader.read(last=view.record.status != "running") if reader else []
+                now = time.monotonic()
+                due = now + min(max((now - began) / 10, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
                 yield view, lines
                 if view.ended:
                     return
-                pause = _POLL_SECONDS / 2 if lines else _POLL_SECONDS  # More text is likely to follow.
-                await (asyncio.sleep(pause) if ended.done() else asyncio.wait([ended], timeout=pause))
+                if time.monotonic() > due:  # The caller has been busy with a wait, so more is about to happen.
+                    began = time.monotonic()
+                while True:  # Lines come from the store, which is read more often than Temporal is asked.
+                    pause = _POLL_SECONDS / 2 if lines else _POLL_SECONDS  # More text is likely to follow.
+                    await (asyncio.sleep(pause) if heard_end else asyncio.wait([ended], timeout=pause))
+                    if time.monotonic() >= due or ended.done() != heard_end:
+                        break
+                    if reader and view.record.status == "running" and (lines := await reader.read(last=False)):
+                        yield view, lines
         finally:
             ended.cancel()
 
@@ -204,6 +213,16 @@ class RunHandle:
 
     async def cancel(self) -> None:
         await self._workflow.cancel()
+
+    async def _view_patiently(self) -> View:
+        """Waits while Temporal restarts or throttles."""
+        while True:
+            try:
+                return await self.view()
+            except RPCError as error:
+                if error.status not in _PASSING and not is_throttled(error):
+                    raise
+            await asyncio.sleep(_LONGEST_POLL_SECONDS)
 
     async def _overflown(self, header: Header, record: Record) -> dict[str, StepRecord]:
         """The steps that did not fit in the memo. It also gives the record its waits whole."""
