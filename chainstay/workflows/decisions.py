@@ -14,7 +14,8 @@ from chainstay.workflows.children import run_child
 from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, StoppedError
 
-_LOGIN_POLL = (3.0, 60.0)
+_LOGIN_TRY_SECONDS = 86_400.0
+"""A worker that sees a new login wakes the run. In case that misses it, the call is tried again this often."""
 
 
 class Decisions:
@@ -46,8 +47,12 @@ class Decisions:
         unheard = (each for each in own if each.wait.notify and not each.announced)
         self._announcements += [asyncio.create_task(self._announce(each)) for each in unheard]
         limits = [limit for limit in (at_most, *map(_time_left, own)) if limit is not None]
+        for_login, woken = any(wait.kind == "login" for wait in waits), run.unpauses
         try:
-            await run.until(lambda: any(each.decision for each in own), max(min(limits), 0.001) if limits else None)
+            await run.until(
+                lambda: any(each.decision for each in own) or (for_login and run.unpauses != woken),
+                max(min(limits), 0.001) if limits else None,
+            )
         finally:
             for wait in waits:
                 self._asking.pop(wait.id, None)
@@ -138,6 +143,6 @@ def _is_overdue(pending: Pending) -> bool:
 
 def _time_left(pending: Pending) -> float | None:
     waited = workflow.time() - pending.since
-    if pending.wait.kind == "login":  # Logging in happens elsewhere, so the call is tried again, ever less often.
-        return min(max(waited / 10, _LOGIN_POLL[0]), _LOGIN_POLL[1])
+    if pending.wait.kind == "login":
+        return _LOGIN_TRY_SECONDS
     return None if pending.wait.deadline is None else pending.wait.deadline - waited
