@@ -233,7 +233,8 @@ class Interpreter:
         if run is None or self._decisions is None:
             return record.model_copy(update={"held": held})
         waiting = self._decisions.waiting() if record.status == "running" else []
-        idle = not run.activities and not run.local_activities and run.children_are_idle
+        notifying = run.running_children.keys() - run.state.children.keys()
+        idle = not (run.activities or run.local_activities or notifying) and run.children_are_idle
         status = "waiting" if waiting and idle else record.status
         return record.model_copy(update={"status": status, "waiting": waiting, "usage": run.state.usage, "held": held})
 
