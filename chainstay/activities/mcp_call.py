@@ -149,8 +149,8 @@ async def _send(
     if reply.get("isError"):
         said = "\n".join(blocks.readable(content)) or as_text(structured) or "it gave no message"
         raise ChainstayError("tool_error", f"{name} failed: {said}")
-    if structured is None and context.batch.part is None:  # Claude is given the blocks themselves.
-        structured = blocks.text_value(content)
-    elif structured is None:
-        structured = "\n".join(blocks.texts_of(content))
+    if structured is None:
+        texts = blocks.texts_of(content)
+        # Claude is given the blocks themselves, which a list would repeat.
+        structured = "\n".join(texts) if context.batch.part and len(texts) > 1 else blocks.text_value(content)
     return {"result": structured, "content": content}
