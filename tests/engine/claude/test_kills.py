@@ -37,7 +37,7 @@ async def test_each_write_is_done_once_and_no_finished_turn_is_paid_for_again(id
     api = claude(script)
     server = {"command": sys.executable, "args": ["-c", LOSSY, *npm.filesystem_command(folder)], "session": "shared"}
     gate = {"tool": "edit_file", "when": "'approval' in arguments.path", "action": "ask"}
-    project.connections({"acme": server | {"writes": "allow", "guardrails": [gate]}})
+    project.connections({"acme": server | {"writes": "allow", "guardrails": [gate], "concurrency": 8}})
     project.write({"steps": [agent(prompt="{{ input.point }}")]})
     worker = project.spawn_worker()
     runs = {}
