@@ -59,7 +59,7 @@ class _Demo:
         )
         _expect(self._start("resume", self._id).wait() == 0, "the run did not complete")
         _expect(len(self._ledger()) == CUSTOMERS, "the ledger lacks an invoice")
-        _tell("The step's `confirm` looked each up, and only what was missing was sent again. Nobody was asked.")
+        _tell("The step's `confirm` looked each up, and only the missing one was sent again. Nobody was asked.")
         ledger = self._ledger()
         twice = ledger.total() - len(ledger)
         _tell(f"The server's own ledger: {ledger.total()} invoices for {len(ledger)} customers, {twice} sent twice.")
