@@ -54,8 +54,8 @@ class _Demo:
         if sys.stderr.isatty():
             click.echo("\x1b[?25h", err=True)  # The cursor, which the killed process had hidden.
         _tell(
-            f"kill -9. {len(UNANSWERED)} invoices were unanswered: the server has recorded all but {len(LOST)}, and the "
-            "worker cannot know which.\nTemporal takes a few seconds to find that the worker is gone."
+            f"kill -9. {len(UNANSWERED)} invoices were unanswered: the server has recorded all but {len(LOST)}, and "
+            "the worker cannot know which.\nTemporal takes a few seconds to find that the worker is gone."
         )
         _expect(self._start("resume", self._id).wait() == 0, "the run did not complete")
         _expect(len(self._ledger()) == CUSTOMERS, "the ledger lacks an invoice")
