@@ -43,7 +43,7 @@ TUNING: dict[str, Any] = {
     "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
     # A worker that is told to stop lets its calls in flight finish, however long their steps allow.
     "graceful_shutdown_timeout": timedelta(days=1),
-    # Activities mostly wait on a server, and a paused table holds its slot. So does a workflow task, for a local one.
+    # Activities mostly wait on a server. So does a workflow task, for a local one.
     "max_concurrent_activities": 1000,
     "max_concurrent_workflow_tasks": 500,
 }

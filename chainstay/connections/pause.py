@@ -36,6 +36,7 @@ _TRUSTED_SECONDS = 1.0
 _LONGEST_ROUND_TRIP = 4.0
 """An answer that was slow stands for that much longer, up to this, since its renewal will be as slow."""
 _ASK_TIMEOUT = timedelta(seconds=10)
+_STATES: dict[Pause, str] = {"all": "paused", "writes": "paused for writes", None: "no longer paused"}
 
 
 async def read_pause(client: Client, name: str, limit: timedelta | None = None) -> Pause:
@@ -123,6 +124,8 @@ class Pauses:
         if asked > known.asked:
             if answer[1] and not known.failure:
                 log.warning("Calls to %s are held until Temporal says whether it is paused: %s", name, answer[1])
+            elif not answer[1] and answer[0] != known.pause:
+                log.info("The connection %s is %s.", name, _STATES[answer[0]])
             known.pause, known.failure = answer
             known.asked, known.answered = asked, time.monotonic()
             known.round_trip = min(known.answered - asked, _LONGEST_ROUND_TRIP)

@@ -116,7 +116,7 @@ class _Check:
 
     def _note(self, problem: str | None) -> None:
         if problem and not self.problem:
-            log.warning("Work is held back. %s", problem)
+            log.warning("The worker is not ready. %s", problem)
         elif self.problem and not problem:
             log.info("%s is in order again.", self._name)
         self.problem = problem

@@ -81,7 +81,8 @@ async def test_a_login_wakes_a_run_whether_or_not_a_worker_is_up(idle_project):
             assert (await project.wait(asked.id, for_people=True)).status == "completed"
 
 
-async def test_a_paused_table_sends_no_heartbeats_and_looks_ever_less_often(project, temporal, ledger):
+async def test_a_paused_table_sends_no_heartbeats_and_looks_ever_less_often(project, temporal, ledger, caplog):
+    caplog.set_level("INFO", "chainstay")
     await set_pause(project.runs.client, "acme", "all")
     run = await project.start(flow(ledger, each("save", "create")), rows=ids(5))
     await asyncio.sleep(7)
@@ -90,6 +91,7 @@ async def test_a_paused_table_sends_no_heartbeats_and_looks_ever_less_often(proj
     assert (cost.heartbeats, cost.others, ledger.calls()) == (0, {}, [])
     await set_pause(project.runs.client, "acme", None)
     assert (await project.wait(run.id)).output["succeeded"] == 5
+    assert [caplog.messages.count(f"The connection acme is {how}.") for how in ("paused", "no longer paused")] == [1, 1]
 
 
 async def test_a_hosts_worker_keeps_its_settings_and_its_calls_can_be_cancelled(idle_project, temporal, ledger):

@@ -37,7 +37,7 @@ async def test_a_store_that_is_gone_empty_or_older_is_not_ready_until_it_is_back
     await answers(worker, 200)
 
     store.rename(newest)
-    await worker.said("Work is held back. .*its folder is gone")  # With nobody asking.
+    await worker.said("The worker is not ready. .*its folder is gone")  # With nobody asking.
     await answers(worker, 503, "its folder is gone")
     store.mkdir()
     await answers(worker, 503, "older or empty")
@@ -72,7 +72,7 @@ async def test_a_disk_that_takes_no_writes_is_not_ready(idle_project, monkeypatc
         patch.setattr(os, "fsync", refuse)
         assert os.strerror(code) in (await until(readiness.problems))[0]
         await readiness.problems()
-    assert caplog.text.count("Work is held back") == 1
+    assert caplog.text.count("The worker is not ready") == 1
     assert await readiness.problems() == []
 
 
@@ -104,11 +104,11 @@ async def test_writes_go_out_through_a_slow_temporal_until_it_is_too_slow(idle_p
         steps = [call("one", "create", id=100), each("save", "create", concurrency=2), call("two", "create", id=101)]
         record = await asyncio.wait_for(idle_project.run(flow(ledger, *steps), rows=ids(100)), 90)
         assert (record.status, called(ledger, "create")) == ("completed", list(range(102)))
-        assert not [message for message in worker.messages() if "held" in message]
+        assert not [message for message in worker.messages() if "held" in message or "not ready" in message]
         await answers(worker, 200)
 
         proxy.round_trip = 10
         await answers(worker, 503, "Temporal does not answer")
-        await worker.said("Work is held back. Temporal does not answer")
+        await worker.said("The worker is not ready. Temporal does not answer")
         proxy.round_trip = 0
         await answers(worker, 200)
