@@ -1,7 +1,9 @@
 """Flows against the servers that people install."""
 
 import json
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 
@@ -59,6 +61,27 @@ async def test_the_python_servers_for_time_and_git(project):
         )
     )
     assert "Tokyo is +9.0h" in str(record.output["result"]), record.error
+
+
+@pytest.mark.timeout(600)
+async def test_the_errors_that_the_sqlite_server_does_not_flag(project):
+    database = project.directory / "people.db"
+    with closing(sqlite3.connect(database)) as db:
+        db.execute("create table people (name text unique)")
+    sqlite = started([pypi.program("mcp-server-sqlite", "sqlite"), "--db-path", str(database)], writes="allow")
+    insert = call("add", "write_query", query="insert into people values ('Ada')")
+    project.connections({"acme": sqlite})
+    assert (await project.run(flow(None, insert))).status == "completed"
+    error = (await project.run(None)).error
+    assert (error.code, "UNIQUE" in error.message, "`fail_when`" in error.message) == ("outcome_unknown", True, True)
+
+    project.connections({"acme": sqlite | {"fail_when": "{{ text.startswith(('Error', 'Database error')) }}"}})
+    error = (await project.run(None)).error
+    assert (error.code, "UNIQUE" in error.message) == ("tool_error", True)
+    other = call("add", "write_query", query="insert into people values ('Alan')")
+    assert (await project.run(flow(None, other))).status == "completed"
+    with closing(sqlite3.connect(database)) as db:
+        assert db.execute("select name from people order by name").fetchall() == [("Ada",), ("Alan",)]
 
 
 async def test_resources_prompts_and_listings_of_server_everything(project):
