@@ -84,6 +84,14 @@ class QuestionError(Exception):
         self.live = live
 
 
+class TaskStartedError(Exception):
+    """The server has taken the call as a task, whose outcome must be polled for. `task` is JSON that finds it again."""
+
+    def __init__(self, task: dict[str, Any]) -> None:
+        super().__init__(task["id"])
+        self.task = task
+
+
 def suggest(name: object, known: Iterable[object], noun: str) -> str:
     """A sentence that offers the nearest of the `known` names, and lists them."""
     names = list(dict.fromkeys(map(str, known)))

@@ -37,9 +37,11 @@ from chainstay.clients.mcp.failures import ExpiredError, StatusError, WireError,
 from chainstay.clients.mcp.framing import SseServerError
 from chainstay.clients.mcp.messages import Json, RpcError, UnreadableError
 from chainstay.clients.mcp.oauth import Credentials
-from chainstay.clients.mcp.questions import OpenCalls, Resume, in_rounds
+from chainstay.clients.mcp.open_tasks import OpenTasks
+from chainstay.clients.mcp.questions import OpenCalls, Resume
 from chainstay.clients.mcp.remote import Remote
 from chainstay.clients.mcp.replies import Replies
+from chainstay.clients.mcp.rounds import in_rounds
 from chainstay.clients.mcp.slots import Slots
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError
@@ -58,6 +60,10 @@ _ENVELOPE = {
     CLIENT_INFO_META_KEY: _CLIENT,
     CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES,
 }
+_WITH_TASKS: Json = {
+    CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES | {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+}
+_RELATED_TASK = "io.modelcontextprotocol/related-task"
 
 # Their failures reach us as exceptions, and their log lines quote whole URLs.
 for _name in ("mcp", "httpx2", "httpcore2"):
@@ -75,6 +81,9 @@ class Connection:
         self.connected = False
         self.modern = False
         self.tool_changes = 0
+        self.offers_tasks = False
+        """A handshake server has said that its tools may be called as tasks."""
+        self.tasks = OpenTasks()
         self._credentials = credentials
         self._replies = Replies()
         self._link = self._new_link(endpoint.transport)
@@ -99,12 +108,18 @@ class Connection:
         return self.modern or not self._link.has_session
 
     @property
+    def holds_state(self) -> bool:
+        """What the server remembers may be known only to this session or process."""
+        return not self.stateless or isinstance(self._link, Child)
+
+    @property
     def idle_since(self) -> float | None:
-        return self._last_used if self.connected and not self._busy else None
+        busy = self._busy or (self.holds_state and self.tasks.at_work)
+        return self._last_used if self.connected and not busy else None
 
     @property
     def has_question(self) -> bool:
-        return self._calls.waiting
+        return self._calls.waiting or (self.holds_state and self.tasks.waiting)
 
     def touch(self) -> None:
         self._last_used = time.monotonic()
@@ -128,6 +143,7 @@ class Connection:
         resume: Resume | None = None,
         *,
         read_only: bool = False,
+        repeatable: bool = False,
     ) -> Json:
         async def send(delivery: Delivery, carried: Json) -> Json:
             received = self._requests_received
@@ -149,7 +165,12 @@ class Connection:
             if resume and ("call" in resume[0] or not self.modern):
                 return await self._calls.resume(self.endpoint, resume, on_progress)
             if self.modern:
-                return await in_rounds(self.endpoint, lambda carried: send(new_delivery(), carried), resume)
+                return await in_rounds(
+                    self.endpoint,
+                    lambda carried: send(new_delivery(), carried),
+                    resume,
+                    repeatable=read_only or repeatable,
+                )
             # A 400 after a write proves nothing, so a lost session has to be found before the write is sent.
             if not read_only and self._link.may_have_lost_session and await self._is_session_gone():
                 raise ExpiredError("connection", f"{self.endpoint} has lost the session.")
@@ -196,9 +217,13 @@ class Connection:
     ) -> Json:
         headers = {MCP_PROTOCOL_VERSION_HEADER: self._version} if self._version else {}
         if self.modern:
-            params = params | {"_meta": params.get("_meta", {}) | _ENVELOPE}
+            # Here the server chooses whether a call is a task, so `task` only says that it may be.
+            about_task = method.startswith("tasks/")
+            envelope = _ENVELOPE | _WITH_TASKS if about_task or "task" in params else _ENVELOPE
+            params = params | {"_meta": params.get("_meta", {}) | envelope}
+            params.pop("task", None)
             headers |= {MCP_METHOD_HEADER: method, **(extra or {})}
-            if key := NAME_BEARING_METHODS.get(method):
+            if key := "taskId" if about_task else NAME_BEARING_METHODS.get(method):
                 headers[MCP_NAME_HEADER] = encode_header_value(params[key])
         options: Any = {"headers": headers, "cancel_on_abandon": self.connected}
         if delivery.on_progress:
@@ -309,6 +334,7 @@ class Connection:
             if error.code == UNSUPPORTED_PROTOCOL_VERSION and await self._discover(math.inf):
                 return
             raise
+        self.offers_tasks = _at(result, "capabilities", "tasks", "requests", "tools", "call") is not None
         self._version = result.get("protocolVersion") or LATEST_HANDSHAKE_VERSION
         if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
             raise ChainstayError(
@@ -345,12 +371,20 @@ class Connection:
             return {}
         self._requests_received += 1
         if method == "elicitation/create":
+            if isinstance(task_id := _at(params, "_meta", _RELATED_TASK, "taskId"), str):
+                return await self.tasks.of(task_id).ask(params or {})
             return await self._calls.ask(params or {})
         raise MCPError(METHOD_NOT_FOUND, "Method not found")
 
     async def _on_notify(self, _: object, method: str, params: object) -> None:
         if method == "notifications/tools/list_changed":
             self.tool_changes += 1
+
+
+def _at(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
 
 
 def _suggests_sse(error: BaseException) -> bool:

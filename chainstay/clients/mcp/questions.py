@@ -1,7 +1,7 @@
-"""A server's questions (elicitation), in both of the protocol's forms."""
+"""A server's questions (elicitation), and the calls that a handshake server keeps open while it asks."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
@@ -12,45 +12,14 @@ from mcp_types import INVALID_REQUEST
 from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.messages import Json
-from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError, UnprovenError
+from chainstay.errors import ChainstayError, NoAnswerError, QuestionError
 
 Resume = tuple[Json, Json]
 
-SILENT_ROUND_SECONDS = 0.25
 _UNCLEAR = (
     "Chainstay cannot tell which of several calls this question belongs to. "
     "Call this tool one row at a time, with `concurrency: 1`."
 )
-
-
-async def in_rounds(endpoint: Endpoint, send: Callable[[Json], Awaitable[Json]], resume: Resume | None) -> Json:
-    """Make a call to a stateless server, which returns its questions and expects the call again with the answers."""
-    state: Json = {"asked": {}, "answers": {}, "requestState": None}
-    if resume:
-        state, answer = resume
-        key, question = next(iter(state["asked"].items()))
-        asked = {other: each for other, each in state["asked"].items() if other != key}
-        state = state | {"asked": asked, "answers": state["answers"] | {key: _filled(question, answer)}}
-    under_way = False
-    while not state["asked"]:
-        carried = {"inputResponses": state["answers"] or None, "requestState": state["requestState"]}
-        try:
-            result = await send({key: value for key, value in carried.items() if value is not None})
-        except (NotRunError, LoginNeededError) as error:
-            if under_way:  # This round did not run, but sending the call again would repeat the earlier ones.
-                raise NoAnswerError("connection", f"A call broke off between its rounds. {error}") from None
-            raise
-        except ChainstayError as error:
-            if under_way and type(error) is ChainstayError:
-                raise UnprovenError(error.code, error.message, details=error.details) from None
-            raise
-        under_way = True
-        if result.get("resultType") != "input_required":
-            return result
-        state = {"asked": _asked(endpoint, result), "answers": {}, "requestState": result.get("requestState")}
-        if not state["asked"]:
-            await asyncio.sleep(SILENT_ROUND_SECONDS)
-    raise _error(next(iter(state["asked"].values())), state, live=False)
 
 
 @dataclass(eq=False)
@@ -95,7 +64,7 @@ class OpenCalls:
         call.delivery.on_progress = on_progress
         question, reply = call.questions.pop(0)
         if not reply.done():
-            reply.set_result(_filled(question, answer))
+            reply.set_result(filled(question, answer))
         return await self._follow(call)
 
     async def ask(self, question: Mapping[str, Any]) -> Json:
@@ -139,10 +108,10 @@ class OpenCalls:
             return call.task.result()
         key = uuid4().hex
         self._parked[key] = call
-        raise _error(call.questions[0][0], {"call": key}, live=True)
+        raise question_error(call.questions[0][0], {"call": key}, live=True)
 
 
-def _asked(endpoint: Endpoint, result: Json) -> Json:
+def questions_in(endpoint: Endpoint, result: Json) -> Json:
     asked = {}
     for key, request in (result.get("inputRequests") or {}).items():
         if request.get("method") != "elicitation/create":
@@ -159,12 +128,12 @@ def _schema(question: Mapping[str, Any]) -> Json:
     return question.get("requestedSchema") or {"type": "object", "properties": {}}
 
 
-def _error(question: Mapping[str, Any], state: Json, *, live: bool) -> QuestionError:
+def question_error(question: Mapping[str, Any], state: Json, *, live: bool = False) -> QuestionError:
     message = " ".join(str(question[key]) for key in ("message", "url") if key in question)
     return QuestionError(message, _schema(question), state, live=live)
 
 
-def _filled(question: Mapping[str, Any], answer: Json) -> Json:
+def filled(question: Mapping[str, Any], answer: Json) -> Json:
     if answer["action"] != "accept":
         return {"action": answer["action"]}
     fields = _schema(question).get("properties", {})

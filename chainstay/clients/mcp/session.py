@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
 from mcp_types import METHOD_NOT_FOUND
 from pydantic_core import to_json
 
 from chainstay import limits
+from chainstay.clients.mcp import tasks
 from chainstay.clients.mcp.connection import Connection
 from chainstay.clients.mcp.delivery import OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
@@ -17,10 +19,11 @@ from chainstay.clients.mcp.failures import ExpiredError, not_run, translate
 from chainstay.clients.mcp.messages import Json, whole_number
 from chainstay.clients.mcp.questions import Resume
 from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, resource_result, tool_result
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, TransientError, UnprovenError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, TaskStartedError, TransientError, UnprovenError
 from chainstay.exact_json import tagged
 from chainstay.json_schema.schema import Schema
 
+T = TypeVar("T")
 # How long a tool list is kept: where the server gives no `ttlMs`, and at the most.
 TOOLS_SECONDS = 5.0
 LONGEST_TOOLS_SECONDS = 3600.0
@@ -83,22 +86,53 @@ class Session:
         on_progress: OnProgress | None = None,
         resume: Resume | None = None,
         read_only: bool = False,
+        repeatable: bool = False,
+        as_task: bool = False,
     ) -> Json:
-        """Unless `read_only`, the call is taken for a write, and is sent again only on proof that it did not run."""
+        """Unless `read_only`, the call is taken for a write, and is sent again only on proof that it did not run.
+
+        With `as_task`, it raises `TaskStartedError` if the server runs the tool as a task.
+        """
         params: Json = {"name": name, "arguments": arguments}
         if meta:
             params["_meta"] = meta
         try:
-            result = tool_result(await self._request("tools/call", params, on_progress, resume, read_only=read_only))
+            result = await self._request(
+                "tools/call", params, on_progress, resume, read_only=read_only, repeatable=repeatable, as_task=as_task
+            )
         except ChainstayError as error:
             if error.code in ("unknown_tool", "invalid_arguments"):
                 self._listed = None
             raise
+        return await self.checked(name, result, read_only=read_only)
+
+    async def checked(self, name: str, result: Json, *, read_only: bool) -> Json:
+        """A tool's result in the protocol's form, whether it came at once or from a task."""
+        check_complete(self.endpoint, result)
+        result = tool_result(result)
         if result.get("isError"):
             check_flagged(name, result, read_only=read_only)
         else:
             await self._check_output(name, result)
         return result
+
+    async def poll_task(self, task_id: str, resume: Resume | None) -> tasks.Polled:
+        return await self._in_time(tasks.poll(await self.open(), task_id, resume))
+
+    async def cancel_task(self, task_id: str) -> None:
+        await self._in_time(tasks.cancel(await self.open(), task_id))
+
+    async def _in_time(self, request: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(request, self.endpoint.timeout)
+        except TimeoutError as error:
+            raise translate(self.endpoint, error) from None
+
+    async def _may_be_task(self, connection: Connection, name: str) -> bool:
+        if connection.modern or not connection.offers_tasks:
+            return connection.modern
+        execution = (await self.tools()).get(name, {}).get("execution")
+        return isinstance(execution, dict) and execution.get("taskSupport") in ("optional", "required")
 
     async def read_resource(self, uri: str, *, resume: Resume | None = None) -> Json:
         return resource_result(await self._request("resources/read", {"uri": uri}, resume=resume))
@@ -132,6 +166,8 @@ class Session:
         resume: Resume | None = None,
         *,
         read_only: bool = True,
+        repeatable: bool = False,
+        as_task: bool = False,
     ) -> Json:
         try:
             to_json(params)  # Inside the SDK, this failure would end the connection under every other call.
@@ -142,6 +178,7 @@ class Session:
 
         async def send() -> Json:
             nonlocal connection
+            task: Json = {"task": {}} if as_task and await self._may_be_task(await self.open(), params["name"]) else {}
             connection, headers = await self.open(), None
             if method == "tools/call" and connection.modern and self.endpoint.url:
                 # Such a server may want some arguments repeated as headers, which only its listing tells.
@@ -149,7 +186,11 @@ class Session:
                     await self.tools()
                     connection = await self.open()
                 headers = mcp_param_headers(self._header_maps.get(params["name"], {}), params["arguments"])
-            result = await connection.request(method, tagged(params), headers, on_progress, resume, read_only=read_only)
+            result = await connection.request(
+                method, tagged(params | task), headers, on_progress, resume, read_only=read_only, repeatable=repeatable
+            )
+            if task and (started := tasks.started(connection, result)):
+                raise TaskStartedError(started)
             check_complete(self.endpoint, result)
             return result
 
