@@ -1,0 +1,65 @@
+"""Cancels the tasks of a cancelled run. Between polls the run has no activity that could hear of the cancel."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from temporalio import activity
+
+from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
+from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.call import Prepare
+from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.row_scheduler import open_rows
+from chainstay.engine.runtime import Runtime, current_runtime
+from chainstay.engine.tasks import markers_of
+from chainstay.errors import ChainstayError
+from chainstay.protocol.batch import Batch
+from chainstay.protocol.interrupts import BatchInterruptError
+from chainstay.protocol.messages import Run
+from chainstay.storage import result_pages
+
+_PATIENCE_SECONDS = 8.0
+"""A server that does not answer must not keep the run from ending."""
+
+
+async def cancel_tasks(run: Run, prepare_for: Callable[[Batch], Prepare]) -> None:
+    """A run that has failed leaves its tasks running, for a retry to pick up.
+
+    The outermost run also sees to those that its sub-flows could not reach from the worker on which they ended.
+    """
+    runtime = current_runtime.get()
+    with suppress(TimeoutError, *NOT_THE_CALLS_FAULT):
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            keys = await runtime.blobs.keys(markers_of(run))
+            if keys and await _was_cancelled():
+                await asyncio.gather(*(_cancel_unit(runtime, run, key, prepare_for) for key in keys))
+
+
+async def _was_cancelled() -> bool:
+    described = await activity.client().get_workflow_handle(activity.info().workflow_id or "").describe()
+    return described.raw_description.workflow_extended_info.cancel_requested
+
+
+async def _cancel_unit(runtime: Runtime, run: Run, key: str, prepare_for: Callable[[Batch], Prepare]) -> None:
+    # The last are for a unit whose connection is paused or on another worker, and for a marker cut short by a crash.
+    with suppress(*NOT_THE_CALLS_FAULT, ChainstayError, BatchInterruptError, ValueError):
+        batch = Batch.model_validate_json(await runtime.blobs.find(key) or b"")
+        if run.options.depth and batch.run.id != run.id:
+            return
+        shared = BatchContext(runtime, batch, await runtime.definitions.of(batch.run))
+        shared.scope = await runtime.scope(batch.run, batch.scope)
+        pipeline, folder = CallPipeline(shared, prepare_for(batch)), shared.journal.folder
+        source = await result_pages.read_source(runtime.blobs, folder)
+        done = await result_pages.read_done(runtime.blobs, folder)
+        try:
+            for page in range(len(source.table.pages) if source else 1):
+                if page in done:
+                    continue
+                rows = await open_rows(shared, source.table if source else None, page)
+                running = [row for row in rows if "task" in row.entry and row.entry["state"] != "failed"]
+                await asyncio.gather(*map(pipeline.cancel_task, running))
+                if not any("key" in row.entry for row in rows):  # No call has come this far.
+                    break
+        finally:
+            await shared.journal.flush()
