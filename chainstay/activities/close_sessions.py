@@ -2,6 +2,7 @@
 
 from temporalio import activity
 
+from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.runtime import current_runtime
 from chainstay.protocol import names
@@ -11,4 +12,5 @@ from chainstay.protocol.messages import Run
 @activity.defn(name=names.CLOSE_SESSIONS)
 @translates_errors
 async def close_sessions(run: Run) -> None:
+    await cancel_tasks(run)
     await current_runtime.get().sessions.release(run.root)

@@ -5,6 +5,7 @@ from typing import Any
 
 from temporalio import activity
 
+from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
@@ -25,6 +26,8 @@ _SHOWN_ROWS = 2000
 async def finish_run(ending: Ending) -> Evaluated:
     runtime, run = current_runtime.get(), ending.state.run
     await runtime.blobs.put(stored := state_key(run.journal, run.generation), dumps(ending.state))
+    if not ending.completed:
+        await cancel_tasks(run)
     if not run.options.depth:
         await runtime.sessions.release(run.root)
     result = await _output(ending.state) if ending.completed else Evaluated()

@@ -1,6 +1,7 @@
 """One batch's work: take in the jobs that have ended, check a table's rows, make the calls, and say what came of it."""
 
 import asyncio
+import math
 import time
 from typing import cast
 
@@ -141,6 +142,8 @@ class BatchPass:
         shared, total = self._shared, scheduler.tally
         cancelled, counts = shared.heartbeat.cancelled, total.counts
         stopped = scheduler.halt or (scheduler.failure and not self._step.continue_on_error) or cancelled
+        if scheduler.tasks and not cancelled:
+            return None
         if self._pipeline.jobs or shared.batch.busy or not (stopped or len(scheduler.done) == len(source.pages)):
             return None
         done = [scheduler.done[number] for number in sorted(scheduler.done)]
@@ -187,6 +190,8 @@ class BatchPass:
             result.waits = scheduler.waits.all()
             result.wake_in = max(0.001, scheduler.wake_at - self._shared.now()) if scheduler.wake_at else 0
             result.retrying = None if self._shared.table or not result.wake_in else self._pipeline.rules.retrying
+        if scheduler.tasks.wake_at and not scheduler.interrupted:
+            result.wake_in = min(result.wake_in or math.inf, max(0.001, scheduler.tasks.wake_at - self._shared.now()))
         return result
 
     def _was_quick(self, outcome: Outcome | None, busy: float) -> bool:

@@ -62,6 +62,8 @@ class Call:
     """Runs before a write is entered in the journal, so that failing to connect leaves no doubt."""
     may_hide_errors: bool = False
     """It goes to a server, which may answer with an error and not flag it."""
+    read_reply: Callable[[dict[str, Any]], Any] | None = None
+    """For a call that a server may run as a task: turns the tool's result into the step's output, as `send` would."""
     confirm: "Call | None" = None
     """A read that shows whether this write was made, should its answer be lost."""
     delegated: bool = False

@@ -13,8 +13,9 @@ from chainstay.engine.call import Call, CallContext, Prepare
 from chainstay.engine.once import OnceKeys, OtherSystemError
 from chainstay.engine.resend_rules import ResendRules
 from chainstay.engine.sender import Sender, TableRow
+from chainstay.engine.tasks import Tasks
 from chainstay.engine.write_ledger import Written, move, written
-from chainstay.errors import ChainstayError, LoginNeededError, QuestionError, TransientError
+from chainstay.errors import ChainstayError, LoginNeededError, QuestionError, TaskStartedError, TransientError
 from chainstay.flow import rows
 from chainstay.flow.step import CallStep
 from chainstay.json_values import MISSING, digest, dumps, loads
@@ -47,6 +48,7 @@ class CallPipeline:
         self._keys_in_use: set[str] = set()
         self._sender = Sender(shared, self._once)
         self.rules = ResendRules(shared, self._once)
+        self._tasks = Tasks(shared, prepare, self._sender, self.rules, self._once)
         self.preview = Preview()
         self.jobs: list[Job] = []
         self.quick: bool | None = None
@@ -64,12 +66,17 @@ class CallPipeline:
                 await self._attempt(row, checking)
             elif entry["state"] == "confirming" and not checking:
                 await self._confirm(row)
+            elif entry["state"] == "working" and not checking:
+                await self._tasks.poll(row, self._context(row))
         except LoginNeededError as error:
             message = self._shared.secrets.redact(error.message)
             name = waits.wait_id(self._batch, "login")
             raise NeedsLoginError(Wait(id=name, kind="login", step=self._batch.step, message=message)) from None
         finally:
             self._once.detach(entry)
+
+    async def cancel_task(self, row: TableRow) -> None:
+        await self._tasks.cancel(row, self._context(row))
 
     async def cover(self, row: TableRow, first: Entry, *, checking: bool) -> None:
         """Under `first_only`, gives a row the outcome of the one call."""
@@ -310,15 +317,12 @@ class CallPipeline:
             entry["at"] = time.time()
         try:
             output = await self._sender.send(call, entry["at"])
+        except TaskStartedError as started:
+            await self._tasks.started(row, call, started.task)
+            return False
         finally:
             entry["seconds"] = round(time.time() - entry["at"], 4)
-        try:
-            await answers.check_answer(self._step, call, output, context)
-        except answers.DoubtfulAnswerError:
-            cleaned = await self._shared.redacted.clean(output, serialise(output)[0])
-            entry["output"] = (await self._shared.values.pack(cleaned)).model_dump(exclude_defaults=True)
-            raise
-        await self.rules.succeeded(entry, output)
+        await self.rules.answered(entry, call, output, context)
         return True
 
     async def _confirm(self, row: TableRow) -> None:

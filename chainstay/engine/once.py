@@ -19,7 +19,7 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.errors import ChainstayError
 from chainstay.json_values import as_text, dumps
 from chainstay.storage import once_keys
-from chainstay.storage.entries import Entry
+from chainstay.storage.entries import ANY_TIME, Entry
 from chainstay.storage.once_keys import KeyRecord, KeySet
 
 _CALL_POLL = 0.1
@@ -82,19 +82,26 @@ class OnceKeys:
             return Held(_JOB_POLL) if await describe_open(activity.client(), record["run"]) else None
         if record.get("call") == entry["key"]:
             return None
+        if record.get("task") and await describe_open(activity.client(), record["run"]):
+            return Held(_JOB_POLL)
         if time.time() <= record.get("until", 0):
             return Held(_CALL_POLL)
         if may_resend:
             return None
         if not record:
             return Held(doubt="This `once` key is damaged in the blob store, so an earlier run may have sent the call.")
-        return Held(
-            doubt=f"Run {record['run']} sent a call with this `once` key and saw no answer.", lands_by=record["until"]
-        )
+        lands_by = ANY_TIME if "task" in record else record["until"]
+        return Held(doubt=f"Run {record['run']} sent a call with this `once` key and saw no answer.", lands_by=lands_by)
 
     async def claim(self, entry: Entry, record: KeyRecord | None, until: float) -> bool:
         """For a write. Others wait `until` then for its outcome."""
         return await once_keys.swap(self._blobs, entry["once"], record, self._record(entry, record) | {"until": until})
+
+    async def note_task(self, entry: Entry, *, running: bool) -> None:
+        """A task outlasts the claim's `until`, so others wait for as long as its run follows it."""
+        record = await self.read(entry) if "once" in entry else None
+        if record and record["call"] == entry["key"] and "output" not in record and record.get("task") != running:
+            await once_keys.swap(self._blobs, entry["once"], record, record | {"task": running})
 
     async def claim_for_job(self, entry: Entry, record: KeyRecord | None) -> bool:
         """Also gives the job its journal: the one in which an earlier job with this key wrote, or else a new one."""

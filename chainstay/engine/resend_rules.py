@@ -5,8 +5,9 @@ from typing import Any, cast
 
 from chainstay import limits
 from chainstay.engine import waits
-from chainstay.engine.answers import DoubtfulAnswerError
+from chainstay.engine.answers import DoubtfulAnswerError, check_answer
 from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.call import Call, CallContext
 from chainstay.engine.metrics import record_tokens
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.write_ledger import Event, move
@@ -15,7 +16,7 @@ from chainstay.flow.step import CallStep
 from chainstay.json_values import follow, loads, shorten
 from chainstay.protocol.batch import Job
 from chainstay.protocol.record import Failure, Usage, add_counts
-from chainstay.storage.entries import Doubt, Entry
+from chainstay.storage.entries import ANY_TIME, Doubt, Entry
 from chainstay.storage.once_keys import KeyRecord
 from chainstay.storage.values import serialise
 
@@ -55,6 +56,16 @@ class ResendRules:
         else:
             return state in waits.KINDS and waits.apply_decisions(self._batch, entry)
         return True
+
+    async def answered(self, entry: Entry, call: Call, output: Any, context: CallContext) -> None:
+        """Raises unless the answer is a success."""
+        try:
+            await check_answer(self._step, call, output, context)
+        except DoubtfulAnswerError:
+            cleaned = await self._shared.redacted.clean(output, serialise(output)[0])
+            entry["output"] = (await self._shared.values.pack(cleaned)).model_dump(exclude_defaults=True)
+            raise
+        await self.succeeded(entry, output)
 
     async def succeeded(self, entry: Entry, output: Any) -> None:
         entry["ran"] = entry.get("write", False) and not entry.get("job")
@@ -134,6 +145,9 @@ class ResendRules:
 
     async def not_found(self, entry: Entry, looked_at: float) -> None:
         """`confirm` did not see it. That is proof only once the write can no longer be on its way."""
+        if entry["lands_by"] == ANY_TIME:
+            self.doubt_stands(entry, "`confirm` does not find it, but its task may still be running.")
+            return
         if looked_at < entry["lands_by"]:
             entry["due"] = self._shared.now() + min(max(entry["lands_by"] - time.time(), 0.01), _LOOK_SECONDS)
             return

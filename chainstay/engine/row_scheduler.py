@@ -13,6 +13,7 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.once import OtherSystemError
 from chainstay.engine.sender import TableRow
+from chainstay.engine.task_lanes import TaskLanes
 from chainstay.flow.step import CallStep
 from chainstay.json_values import MISSING, dumps, shorten
 from chainstay.protocol.batch import BatchResult
@@ -74,6 +75,7 @@ class RowScheduler:
         self._opening = asyncio.Lock()
         self._queue: deque[TableRow] = deque()
         self._backing_off: list[tuple[float, int, TableRow]] = []
+        self.tasks = TaskLanes(shared, self._lanes)
         self._streak = 0
         self._problems: list[tuple[int, str]] = []
         self._fault: BaseException | None = None
@@ -123,7 +125,7 @@ class RowScheduler:
     async def _lane(self) -> None:
         """Whatever stops one lane lets the calls of the others finish, or their writes would be left in doubt."""
         try:
-            while row := await self._next():
+            while row := await self._take():
                 await self._advance(row)
                 if self._place(row):
                     page = self._open[row.page]
@@ -148,6 +150,26 @@ class RowScheduler:
         passed_over = row.entry["state"] == "skipped" and "digest" not in row.entry
         if self._first_only and not passed_over:
             self.first = row.entry
+        return None
+
+    async def _take(self) -> TableRow | None:
+        """Tasks are followed to their end even when no more rows may start, like any call that is under way."""
+        tasks, queue = self.tasks, self._queue
+        while not (self._fault or self.interrupted):
+            if row := tasks.take_due():
+                return row
+            if queue and queue[0].entry["state"] == "working":
+                return queue.popleft()
+            if tasks.has_room:
+                if row := await self._next():
+                    return row
+            elif queue and not self.cut_short and not tasks.needs_room(queue[0].entry):
+                return queue.popleft()
+            elif self._unopened and not (queue or self.cut_short):
+                await self._open_next()
+                continue
+            if not await tasks.rest(person_waits=bool(self.waits)):
+                break
         return None
 
     async def _next(self) -> TableRow | None:
@@ -182,13 +204,16 @@ class RowScheduler:
                 number = self._unopened.popleft()
                 rows = await open_rows(self._shared, self._source, number)
                 self._open[number] = _OpenPage(rows, len(rows))
-                self._queue.extend(rows)
+                self._queue.extend(sorted(rows, key=lambda row: row.entry["state"] != "working"))
 
     def _place(self, row: TableRow) -> bool:
         """Counts a row after its attempt. False if this pass comes back to it."""
         entry = row.entry
         state = entry["state"]
         due = entry.get("due", 0)
+        if state == "working" and not self._checking:
+            self.tasks.add(row)
+            return False
         if self._is_unfinished(entry):
             # Temporal makes a single call's next attempt, so that its history shows each one.
             by_temporal = self._source is None and self._pipeline.rules.retrying

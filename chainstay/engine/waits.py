@@ -52,7 +52,7 @@ def _apply(entry: Entry, decision: Decision) -> None:
     if state == "question":
         accepted = decision.action == "answer"
         entry["answer"] = {"action": "accept", "content": decision.value} if accepted else {"action": "decline"}
-        move(entry, "decide")
+        move(entry, "answer_task" if "task" in entry else "decide")
     elif decision.action == "approve":
         entry["approved"] = entry["digest"]
         move(entry, "decide")
@@ -77,6 +77,9 @@ class Waits:
         self._table = table
         self._found: dict[str, Wait] = {}
         self._rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
 
     def add(self, entry: Entry) -> None:
         wait = self._found.get(entry["wait"])

@@ -4,6 +4,7 @@ The answer comes from the call's entry in the journal. `_MOVES` lists the only w
 `carried_over` is the only way in which one reaches a retry.
 """
 
+import time
 from enum import Enum
 from typing import Any, Literal, cast
 
@@ -23,6 +24,9 @@ Event = Literal[
     "ask_about_it",
     "ask_approval",
     "ask_question",
+    "start_task",
+    "answer_task",
+    "end_task",
     "delegate",
     "skip",
     "decide",
@@ -43,6 +47,7 @@ _MOVES: dict[EntryState, dict[Event, EntryState]] = {
         "repeat": "new",
         "ask_approval": "asked",
         "ask_question": "question",
+        "start_task": "working",
         "delegate": "job",
         "skip": "skipped",
         **_UNANSWERED,  # Another run may have sent it under the same `once` key, or its entry is damaged.
@@ -55,14 +60,17 @@ _MOVES: dict[EntryState, dict[Event, EntryState]] = {
         "spoil": "failed",  # It was made, but its result cannot be used. With `ran`, so that it counts as made.
         "repeat": "new",
         "ask_question": "question",
+        "start_task": "working",
         **_UNANSWERED,
     },
+    # The server runs it as a task, which is polled. However that ends, a write is then judged like any that was sent.
+    "working": {"end_task": "sending", "ask_question": "question", "repeat": "new"},
     # Its answer is lost, and the step's `confirm` looks for its effect.
     "confirming": {"succeed": "ok", "prove_unsent": "new", "prove_failed": "failed", **_UNANSWERED},
     # These three wait for a person, who alone may have a write in doubt sent again.
     "doubt": {"decide": "new", "succeed": "ok", "skip": "skipped", "lose_answer": "failed"},
     "asked": {"decide": "new", "fail": "failed"},
-    "question": {"decide": "new"},
+    "question": {"decide": "new", "answer_task": "working"},
     # The workflow runs it. The calls inside have entries of their own, so starting it again repeats none.
     "job": {"succeed": "ok", "fail": "failed", "skip": "skipped", "repeat": "new"},
     # A retry may judge a stored answer again, by a flow that has been put right.
@@ -88,7 +96,7 @@ class Written(Enum):
 
 def move(entry: Entry, event: Event) -> None:
     """Raises `KeyError` for a move that the table does not have, which is a fault in the code."""
-    assert event != "repeat" or entry["state"] != "sending" or not entry["unsafe"]
+    assert event != "repeat" or entry["state"] not in ("sending", "working") or not entry["unsafe"]
     entry["state"] = _MOVES[entry["state"]][event]
 
 
@@ -104,6 +112,7 @@ def written(entry: Entry) -> Written:
 
 def _in_doubt(entry: Entry) -> bool:
     unsettled = entry["state"] in ("confirming", "doubt") or (entry["state"] == "sending" and entry["unsafe"])
+    unsettled |= "task" in entry and entry["write"]
     return unsettled or entry.get("error", {}).get("code") == "outcome_unknown"
 
 
@@ -131,6 +140,11 @@ def _unsettled_write(old: Entry, same: Entry, options: Options, verdict: Written
         cast(dict[str, Any], kept).pop(waiting, None)
     if old["state"] == "skipped":
         return kept
+    if "task" in old and (old["state"] != "failed" or options.unknown == "keep"):
+        for stale in ("kept", "error", "answer"):
+            cast(dict[str, Any], kept).pop(stale, None)
+        return kept | Entry(i=same["i"], state="working", task=old["task"] | {"since": time.time()})
+    kept.pop("task", None)
     if verdict is Written.MAYBE and options.unknown == "resend":
         decision = {"action": "retry", "by": "retry --unknown", "reason": ""}
         return same | Entry(i=same["i"], state="new", resend=True, decision=decision)

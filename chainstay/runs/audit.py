@@ -16,6 +16,7 @@ _OUTCOMES = {
     "ok": "succeeded",
     "new": "not_sent",
     "job": "running",
+    "working": "running",
     "asked": "awaiting_approval",
     "question": "awaiting_answer",
     "sending": "outcome_unknown",

@@ -2,8 +2,12 @@
 
 from typing import Any, Literal, Required, TypedDict
 
-EntryState = Literal["new", "sending", "confirming", "job", "asked", "doubt", "question", "ok", "failed", "skipped"]
+EntryState = Literal[
+    "new", "sending", "working", "confirming", "job", "asked", "doubt", "question", "ok", "failed", "skipped"
+]
 SETTLED = ("ok", "failed", "skipped")
+ANY_TIME = 1e15
+"""The `lands_by` of a write whose task has not been seen to end."""
 
 
 class Doubt(TypedDict):
@@ -42,6 +46,8 @@ class Entry(TypedDict, total=False):
     seconds: float
     lands_by: float
     """When a write that got no answer can no longer take effect."""
+    task: dict[str, Any]
+    """What finds the task that a server runs the call as, until its outcome is known."""
     doubt: Doubt
     confirmed: bool
     """The write's answer was lost, and `confirm` found that it had been made."""

@@ -49,6 +49,8 @@ class KeyRecord(TypedDict, total=False):
     run: str
     until: float
     """When others stop waiting for the call's outcome, and take it to be unknown."""
+    task: bool
+    """Present if the call became a task, and true while its run follows that."""
     journal: str
     """For a sub-flow or agent, where its own calls are recorded."""
     generation: int

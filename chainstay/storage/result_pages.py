@@ -118,7 +118,7 @@ def _shape(
             kept.append(rows.failed(item, step.id, entry["error"]["code"], entry["error"]["message"]))
         elif state == "skipped":
             kept.append(rows.untouched(item))
-        elif state in ("sending", "doubt", "confirming"):
+        elif state in ("sending", "working", "doubt", "confirming"):
             kept.append(rows.failed(item, step.id, "outcome_unknown", "It was sent, and no answer is recorded."))
         else:
             kept.append({**rows.as_row(item), "_success": False if rows.has_failed(item) else None})
