@@ -36,7 +36,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
     call = await _prepare_tool(step, context)
     if step.confirm and call.write:
         look = step.model_copy(update={"tool": step.confirm.tool, "arguments": step.confirm.arguments})
-        call.confirm = await _prepare_tool(look, context)
+        call.confirm = await _prepare_tool(look, context, as_task=False)
         if call.confirm.write:
             raise ChainstayError(
                 "blocked",
@@ -46,7 +46,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
     return call
 
 
-async def _prepare_tool(step: McpCall, context: CallContext) -> Call:
+async def _prepare_tool(step: McpCall, context: CallContext, *, as_task: bool = True) -> Call:
     name = await context.text(step.tool)
     connection = await context.connection(step.connection, name)
     rendered = await context.compute(_render_arguments, step.arguments)
@@ -60,21 +60,23 @@ async def _prepare_tool(step: McpCall, context: CallContext) -> Call:
             raise
         tool, arguments, left_out = _fit(step, context, connection, await session.tools(refresh=True), name, rendered)
     write = not policy.is_read_only(connection.spec, tool)
+    repeatable = write and policy.is_idempotent(connection.spec, tool)
 
     async def connect() -> None:
         nonlocal session
         session = await context.session(connection, write=write)
 
     return Call(
-        lambda: _send(session, context, name, arguments, write),
+        lambda: _send(session, context, name, arguments, read_only=not write, repeatable=repeatable, as_task=as_task),
         {"connection": connection.name, "tool": name, "arguments": arguments},
         write=write,
-        repeatable=write and policy.is_idempotent(connection.spec, tool),
+        repeatable=repeatable,
         timeout=connection.spec.timeout,
         connection=connection,
         review=lambda: policy.review(connection, tool, arguments, context.scope, write=write),
         connect=connect,
         may_hide_errors=True,
+        read_reply=lambda reply: _output(context, name, reply),
         left_out=left_out,
     )
 
@@ -139,11 +141,15 @@ def _is_empty(step: McpCall, context: CallContext, key: str, value: Any) -> bool
 
 
 async def _send(
-    session: "Session", context: CallContext, name: str, arguments: dict[str, Any], write: bool
+    session: "Session", context: CallContext, name: str, arguments: dict[str, Any], **how: Any
 ) -> dict[str, Any]:
     # Asking for progress costs a table more than it tells: its rows are the progress.
     progress = None if context.in_table else context.progress
-    reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, read_only=not write)
+    reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, **how)
+    return _output(context, name, reply)
+
+
+def _output(context: CallContext, name: str, reply: dict[str, Any]) -> dict[str, Any]:
     content = reply.get("content") or []
     structured = reply.get("structuredContent")
     if reply.get("isError"):
