@@ -339,6 +339,7 @@ class CallPipeline:
                 raise ChainstayError("blocked", "A guardrail asks about its tool.")
             if look.connect:
                 await look.connect()
+            await self._tasks.allow_for_unseen(entry, write, context)
             entry.setdefault("lands_by", entry.get("at", time.time()) + (self._sender.timeout(write) or 0))
             async with self._sender.place(look):
                 if not await self._sender.clear(row, look, None):

@@ -146,7 +146,7 @@ class ResendRules:
     async def not_found(self, entry: Entry, looked_at: float) -> None:
         """`confirm` did not see it. That is proof only once the write can no longer be on its way."""
         if entry["lands_by"] == ANY_TIME:
-            self.doubt_stands(entry, "`confirm` does not find it, but its task may still be running.")
+            self.doubt_stands(entry, "`confirm` does not find it, but it may still be running as a task.")
             return
         if looked_at < entry["lands_by"]:
             entry["due"] = self._shared.now() + min(max(entry["lands_by"] - time.time(), 0.01), _LOOK_SECONDS)

@@ -89,10 +89,10 @@ class Tasks:
         if polled.result is not None:
             await self._take_result(row, call, session, polled.result, context)
         elif polled.failure:
-            await self._fail(entry, polled.failure, ended=True)
+            await self._fail(entry, polled.failure)
         elif polled.lost:
             message = f"{session.endpoint} no longer knows the call's task: it has expired, or ended with its session."
-            await self._fail(entry, NoAnswerError("connection", message), ended=False)
+            await self._fail(entry, NoAnswerError("connection", message))
         elif polled.question:
             task["spent"] = time.time() - task["since"]
             entry.pop("due", None)
@@ -115,11 +115,18 @@ class Tasks:
             if entry["state"] == "question":
                 move(entry, "answer_task")
                 del entry["ask"], entry["wait"]
-            await self._leave(entry, ended=False)
+            await self._leave(entry)
             self._rules.cancelled(entry)
             if entry["error"]["code"] == "cancelled":
                 await self._once.release(entry)
             self._record(row)
+
+    async def allow_for_unseen(self, entry: Entry, call: Call, context: CallContext) -> None:
+        """The answer that a write lost may have been a task's id, and that task could take effect at any time."""
+        session = call.connection and await context.session(call.connection)
+        # The stand-in for a server in a flow's tests has no tasks.
+        if session and hasattr(session, "may_be_task") and await session.may_be_task(call.request["tool"]):
+            entry["lands_by"] = ANY_TIME
 
     async def _reach(self, entry: Entry, context: CallContext) -> tuple[Call, "Session"]:
         """The call is prepared only for its connection, and is not sent."""
@@ -155,7 +162,7 @@ class Tasks:
         """From here on it is the answer to an ordinary call."""
         entry = row.entry
         assert call.read_reply
-        await self._leave(entry, ended=True)
+        await self._leave(entry)
         try:
             reply = await session.checked(call.request["tool"], result, read_only=not entry["write"])
             await self._rules.answered(entry, call, call.read_reply(reply), context)
@@ -176,7 +183,7 @@ class Tasks:
                 return
         else:
             message = f"The call's task cannot be followed. {error.message}"
-            await self._fail(entry, UnprovenError(error.code, message), ended=False)
+            await self._fail(entry, UnprovenError(error.code, message))
             if entry.get("error", {}).get("code") == "outcome_unknown":
                 del task["failing_since"]
                 entry["task"] = task  # A retry asks for it again.
@@ -185,7 +192,7 @@ class Tasks:
     async def _time_out(self, entry: Entry, context: CallContext) -> None:
         fate = "was cancelled" if await self._send_cancel(entry, context) else "could not be cancelled"
         message = f"Its task had not ended within {self._shared.step.timeout:g} s, and {fate}."
-        await self._fail(entry, NoAnswerError("timeout", f"{message} A longer `timeout` may help."), ended=False)
+        await self._fail(entry, NoAnswerError("timeout", f"{message} A longer `timeout` may help."))
 
     async def _send_cancel(self, entry: Entry, context: CallContext) -> bool:
         try:
@@ -195,20 +202,18 @@ class Tasks:
             return False
         return True
 
-    async def _fail(self, entry: Entry, error: ChainstayError, *, ended: bool) -> None:
+    async def _fail(self, entry: Entry, error: ChainstayError) -> None:
         """The task had begun, so no failure of this kind proves that a write was not made."""
         assert isinstance(error, NoAnswerError | UnprovenError)
-        await self._leave(entry, ended=ended)
+        await self._leave(entry)
         await self._rules.failed(entry, error, entry["attempts"])
 
-    async def _leave(self, entry: Entry, *, ended: bool) -> None:
-        """Unless the task is known to have `ended`, it may yet take effect."""
+    async def _leave(self, entry: Entry) -> None:
         await self._once.note_task(entry, running=False)
         if not self._shared.table:
             await self._shared.runtime.blobs.delete(self._marker())
             self._marked = False
         move(entry, "end_task" if entry["write"] else "repeat")
-        entry["lands_by"] = time.time() if ended else ANY_TIME
         entry["seconds"] = round(time.time() - entry["at"], 4)
         del entry["task"]
         entry.pop("due", None)

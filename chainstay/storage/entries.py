@@ -7,7 +7,7 @@ EntryState = Literal[
 ]
 SETTLED = ("ok", "failed", "skipped")
 ANY_TIME = 1e15
-"""The `lands_by` of a write whose task has not been seen to end."""
+"""The `lands_by` of a write that may have become a task."""
 
 
 class Doubt(TypedDict):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from chainstay.engine import tasks
+from chainstay.errors import NoAnswerError
 from tests.support import npm, pypi
 from tests.support.claude_script import by_turn, reply, tool_use
 from tests.support.flows import call, each, flow, ids
@@ -296,6 +297,18 @@ async def test_a_lost_task_is_started_again_only_if_it_reads(project, server):
     assert (error.code, "may still be running" in error.message) == ("outcome_unknown", True)
     assert (await project.wait(read.id)).output["result"] == {"built": "r"}
     assert sorted(server.ledger("start")) == ["start r", "start r", "start w"]
+
+
+async def test_confirm_does_not_resend_a_write_whose_tasks_id_was_lost(project, server, monkeypatch):
+    def lose(connection, result):
+        if result.get("resultType") == "task":
+            raise NoAnswerError("connection", "The connection ended.")
+
+    monkeypatch.setattr("chainstay.clients.mcp.tasks.started", lose)
+    confirm = {"tool": "find", "arguments": {"id": "1"}, "found": "{{ result.found }}"}
+    error = (await project.run(flow(server, call("a", "build", id="1") | {"confirm": confirm, "timeout": 2}))).error
+    assert (error.code, "may still be running" in error.message) == ("outcome_unknown", True)
+    assert await until(server.ledger) == ["start 1"]
 
 
 async def test_a_task_that_could_not_be_followed_is_picked_up_by_a_retry(project, server):

@@ -60,9 +60,8 @@ _ENVELOPE = {
     CLIENT_INFO_META_KEY: _CLIENT,
     CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES,
 }
-_WITH_TASKS: Json = {
-    CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES | {"extensions": {"io.modelcontextprotocol/tasks": {}}}
-}
+_TASKS = "io.modelcontextprotocol/tasks"
+_WITH_TASKS: Json = {CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES | {"extensions": {_TASKS: {}}}}
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
 
 # Their failures reach us as exceptions, and their log lines quote whole URLs.
@@ -82,7 +81,7 @@ class Connection:
         self.modern = False
         self.tool_changes = 0
         self.offers_tasks = False
-        """A handshake server has said that its tools may be called as tasks."""
+        """The server has said that its tools may run as tasks."""
         self.tasks = OpenTasks()
         self._credentials = credentials
         self._replies = Replies()
@@ -363,6 +362,7 @@ class Connection:
                 if isinstance(error, ConnectionClosedError) and isinstance(self._link, Child):
                     raise
             else:
+                self.offers_tasks = _at(result, "capabilities", "extensions", _TASKS) is not None
                 return LATEST_MODERN_VERSION in (result.get("supportedVersions") or ())
         return False
 

@@ -128,9 +128,11 @@ class Session:
         except TimeoutError as error:
             raise translate(self.endpoint, error) from None
 
-    async def _may_be_task(self, connection: Connection, name: str) -> bool:
+    async def may_be_task(self, name: str) -> bool:
+        """A stateless server chooses for each call, so any of its tools may be."""
+        connection = await self.open()
         if connection.modern or not connection.offers_tasks:
-            return connection.modern
+            return connection.offers_tasks
         execution = (await self.tools()).get(name, {}).get("execution")
         return isinstance(execution, dict) and execution.get("taskSupport") in ("optional", "required")
 
@@ -178,7 +180,8 @@ class Session:
 
         async def send() -> Json:
             nonlocal connection
-            task: Json = {"task": {}} if as_task and await self._may_be_task(await self.open(), params["name"]) else {}
+            offer = as_task and ((await self.open()).modern or await self.may_be_task(params["name"]))
+            task: Json = {"task": {}} if offer else {}
             connection, headers = await self.open(), None
             if method == "tools/call" and connection.modern and self.endpoint.url:
                 # Such a server may want some arguments repeated as headers, which only its listing tells.
