@@ -1,6 +1,8 @@
 """Cells such as `1.250` and `2/1/2027`, whose meaning depends on how the rest of their column is written."""
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 Place = tuple[Any, ...]
@@ -54,6 +56,25 @@ def find_cells(value: Any, place: Place = ()) -> Iterator[tuple[Place, Cell]]:
             yield (*place, key), item
         elif isinstance(item, _CONTAINERS):
             yield from find_cells(item, (*place, key))
+
+
+def notations_in(value: Any) -> list[Any]:
+    """What JSON loses of a value: each notation, and the places where it applies."""
+    places: dict[Notation, list[Any]] = {}
+    for place, text in find_cells([value]):
+        places.setdefault(text.notation, []).append(place)
+    return [[list(notation), found] for notation, found in places.items()]
+
+
+def with_notations(value: Any, notations: list[Any]) -> Any:
+    """Puts back what `notations_in` gave, in place."""
+    root = [value]
+    for fields, places in notations:
+        notation = Notation(*fields)
+        for *parents, key in places:
+            holder = reduce(getitem, parents, root)
+            holder[key] = cell(holder[key], notation)
+    return root[0]
 
 
 def may_hold_cells(row: Any) -> bool:

@@ -30,6 +30,7 @@ from chainstay.storage.values import serialise
 from chainstay.templates.render import condition
 
 log = logging.getLogger(__name__)
+_OUTCOME = ("state", "value", "notations", "error", "remembered")
 _OUTSIDE_THE_ROW = ("auth", "connection", "blocked", "unknown_tool", "invalid_flow")
 _DAMAGED = "Its entry in the blob store is damaged, so it is not known whether this write was sent."
 
@@ -85,7 +86,7 @@ class CallPipeline:
             return
         entry.pop("before", None)
         if await self._wants(self._context(row)):
-            entry.update({name: first[name] for name in ("state", "value", "error", "remembered") if name in first})  # type: ignore[typeddict-item]
+            entry.update({name: first[name] for name in _OUTCOME if name in first})  # type: ignore[typeddict-item, literal-required]
         else:
             move(entry, "skip")
         entry["covered"] = True

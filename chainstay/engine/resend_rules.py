@@ -14,6 +14,7 @@ from chainstay.engine.write_ledger import Event, move
 from chainstay.errors import ChainstayError, NoAnswerError, QuestionError, TransientError, UnprovenError
 from chainstay.flow.step import CallStep
 from chainstay.json_values import follow, loads, shorten
+from chainstay.notation import notations_in
 from chainstay.protocol.batch import Job
 from chainstay.protocol.record import Failure, Usage, add_counts
 from chainstay.storage.entries import ANY_TIME, Doubt, Entry
@@ -227,6 +228,9 @@ class ResendRules:
                 value = None  # The path was written for the write's own answer.
             output = step.with_value(output, value)
         entry["value"] = value if self._shared.table else (await values.pack(output)).model_dump()
+        entry.pop("notations", None)
+        if self._shared.table and "request" not in entry and (notations := notations_in(value)):
+            entry["notations"] = notations  # A server's answer, whose request is audited, has no cells.
         move(entry, "succeed")
         for finished in ("resume", "answer", "error", "ask", "wait", "doubt", "due", "torn"):
             cast(dict[str, Any], entry).pop(finished, None)

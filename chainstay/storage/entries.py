@@ -65,6 +65,8 @@ class Entry(TypedDict, total=False):
     remembered: bool
     """`once` supplied the value."""
     value: Any
+    notations: list[Any]
+    """Those of the cells in a row's `value`."""
     output: dict[str, Any]
     """The whole answer as a packed value, where `value` lacks some of it and the call will not be made again."""
     error: dict[str, Any]

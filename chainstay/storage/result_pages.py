@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from chainstay.flow import rows
 from chainstay.flow.step import CallStep
-from chainstay.notation import as_in
+from chainstay.notation import with_notations
 from chainstay.protocol.record import Counts, Message, Usage, add_counts
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import SETTLED, Entry
@@ -103,10 +103,11 @@ def _shape(
         entry = entry if entry["state"] in SETTLED else entry.get("before", entry)
         state = entry["state"]
         if state == "ok":
+            value = with_notations(entry["value"], entry.get("notations", []))
             # Under `first_only` the one value gives its rows once, not once for each row that it covers.
-            new = [] if entry.get("covered") or step.mode == "merge" else rows.from_value(step, entry["value"], item)
+            new = [] if entry.get("covered") or step.mode == "merge" else rows.from_value(step, value, item)
             if step.mode == "merge":
-                own = [rows.merged(item, step, as_in(entry["value"], item), diverted)]
+                own = [rows.merged(item, step, value, diverted)]
             else:
                 own = new if step.mode == "replace" else [rows.untouched(item)]
             for row in own if step.once else ():

@@ -3,14 +3,13 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import accumulate
-from operator import getitem
 from typing import Any
 
 from chainstay import exact_json
 from chainstay.json_values import Row, digest, dumps, loads
-from chainstay.notation import Notation, cell, find_cells, may_hold_cells
+from chainstay.notation import find_cells, may_hold_cells, notations_in, with_notations
 from chainstay.protocol.messages import Value
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.once_keys import JOBS
@@ -184,18 +183,9 @@ def serialise(value: Any) -> tuple[bytes, list[str]]:
 
 def _notations(value: Any) -> bytes:
     """A second line for the value's blob if it has cells with two readings: each notation, and where it applies."""
-    places: dict[Notation, list[Any]] = {}
-    for place, text in find_cells([value]):
-        places.setdefault(text.notation, []).append(place)
-    return b"\n" + dumps([[list(notation), found] for notation, found in places.items()]) if places else b""
+    return b"\n" + dumps(found) if (found := notations_in(value)) else b""
 
 
 def _read(content: bytes) -> Any:
     data, _, notations = content.partition(b"\n")
-    root = [loads(data)]
-    for fields, places in loads(notations) if notations else ():
-        notation = Notation(*fields)
-        for *parents, key in places:
-            holder = reduce(getitem, parents, root)
-            holder[key] = cell(holder[key], notation)
-    return root[0]
+    return with_notations(loads(data), loads(notations) if notations else [])

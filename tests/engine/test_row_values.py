@@ -72,7 +72,7 @@ async def test_an_ambiguous_column_is_refused_once_even_when_errors_are_allowed(
     assert (record.steps["b"].status, ledger.calls()) == ("failed", [])
 
 
-@pytest.mark.parametrize("written", [""])
+@pytest.mark.parametrize("written", ["", " EUR"])
 async def test_a_cell_keeps_its_notation_when_set_is_carried_on(project, ledger, written):
     (project.directory / "in.csv").write_text(f"price;per\n1.250{written};1\n2,5{written};0,0\n")
     tidy = value("b", n="{{ row.price | replace(' EUR', '') }}", share="{{ 1 / row.per }}")
