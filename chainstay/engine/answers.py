@@ -5,6 +5,7 @@ from typing import Any
 
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError, UnprovenError
+from chainstay.flow.blocks import text_value
 from chainstay.flow.step import CallStep, Step
 from chainstay.json_values import as_text, shorten
 from chainstay.templates.render import condition, texts
@@ -85,6 +86,8 @@ def _reads_as_error(step: Step, call: Call, output: Any) -> bool:
     value = step.value(output)
     if isinstance(value, dict) and value.keys() == {"result"}:  # The Python SDK wraps a tool's plain value in this.
         value = value["result"]
+    if isinstance(value, list) and call.connection and value == text_value(output.get("content") or []):
+        value = text_of(step, output) if len(output["content"]) > 1 else value  # An error may come in several blocks.
     if isinstance(value, str) and _ERROR_TEXT.match(value):
         return all(value != text for _, text in texts(call.request))
     if not isinstance(value, dict) or len(value) > len(_ERROR_FIELDS):

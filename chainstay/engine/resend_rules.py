@@ -228,6 +228,9 @@ class ResendRules:
                 value = None  # The path was written for the write's own answer.
             output = step.with_value(output, value)
         entry["value"] = value if self._shared.table else (await values.pack(output)).model_dump()
+        entry.pop("rest", None)
+        if self._shared.table and (rest := step.rest(output)):
+            entry["rest"] = rest
         entry.pop("notations", None)
         if self._shared.table and "request" not in entry and (notations := notations_in(value)):
             entry["notations"] = notations  # A server's answer, whose request is audited, has no cells.

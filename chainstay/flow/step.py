@@ -129,6 +129,10 @@ class Step(Spec):
         """The part of its output that `select`, `repeat` and rows work on."""
         return output["result"]
 
+    def rest(self, output: Any) -> list[Any]:
+        """The parts of an answer that its value lacks, which a row keeps in a column of their own."""
+        return []
+
     def with_value(self, output: Any, value: Any) -> Any:
         return {**output, "result": value}
 

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from chainstay.flow.blocks import beyond
 from chainstay.flow.fields import Condition, Spec
 from chainstay.nodes.base.mcp_step import McpStep
 
@@ -36,6 +37,9 @@ class McpCall(McpStep):
 
     def called(self) -> str:
         return self.tool
+
+    def rest(self, output: Any) -> list[Any]:
+        return [] if self.select else beyond(output["result"], output.get("content") or [])
 
     def templates(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
         yield from super().templates()

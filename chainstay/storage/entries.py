@@ -65,6 +65,8 @@ class Entry(TypedDict, total=False):
     remembered: bool
     """`once` supplied the value."""
     value: Any
+    rest: list[Any]
+    """The parts of a row's answer that `value` lacks."""
     notations: list[Any]
     """Those of the cells in a row's `value`."""
     output: dict[str, Any]

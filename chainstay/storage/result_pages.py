@@ -106,8 +106,11 @@ def _shape(
             value = with_notations(entry["value"], entry.get("notations", []))
             # Under `first_only` the one value gives its rows once, not once for each row that it covers.
             new = [] if entry.get("covered") or step.mode == "merge" else rows.from_value(step, value, item)
+            rest = {f"{step.id}_content": entry["rest"]} if "rest" in entry else {}
+            if rest and step.mode != "merge" and not entry.get("covered"):
+                new[:1] = [rows.untouched({**(new[0] if new else {}), **rest})]
             if step.mode == "merge":
-                own = [rows.merged(item, step, value, diverted)]
+                own = [rows.merged(item, step, value, diverted) | rest]
             else:
                 own = new if step.mode == "replace" else [rows.untouched(item)]
             for row in own if step.once else ():

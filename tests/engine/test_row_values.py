@@ -22,9 +22,14 @@ def answering(server, **fields):
 
 @pytest.mark.parametrize(
     ("texts", "expected"),
-    [(['{"a": 1}', '{"a": 2}'], [{"a": 1}, {"a": 2}]), (["1", "2"], [1, 2]), (['{"a":', "1}"], {"a": 1})],
+    [
+        (['{"a": 1}', '{"a": 2}'], [{"a": 1}, {"a": 2}]),
+        (["1", "2"], [1, 2]),
+        (["Found:", "[1]"], ["Found:", [1]]),
+        (['{"a":', "1}"], {"a": 1}),
+    ],
 )
-async def test_blocks_of_json_are_not_run_together(project, texts, expected):
+async def test_text_blocks_are_not_run_together(project, texts, expected):
     async with scripted() as server:
         reply = result(content=list(map(text, texts)))
         assert (await project.run(answering(server), reply)).output["result"] == expected
@@ -81,3 +86,29 @@ async def test_a_cell_keeps_its_notation_when_set_is_carried_on(project, ledger,
     record = await project.run(flow(ledger, read, tidy | {"for_each": "{{ steps.a.rows }}"} | ON, pay))
     assert record.output["rows"][0]["q"] == {"n": 1250}
     assert (await project.retry(record.id)).output["rows"][0]["q"] == {"n": 1250}
+
+
+FILE = {"type": "resource", "resource": {"uri": "repo://a.md", "text": "# A"}}
+
+
+@pytest.mark.parametrize("mode", ["merge", "replace", "append"])
+@pytest.mark.parametrize(
+    ("reply", "rest"),
+    [
+        ({"content": [text("Downloaded."), FILE]}, [FILE]),
+        ({"content": [FILE]}, [FILE]),
+        ({"content": [text('{"n": 1}'), text("Cut short.")], "structuredContent": {"n": 1}}, [text("Cut short.")]),
+        ({"content": [text("a"), text("b")], "structuredContent": {"result": ["a", "b"]}}, None),
+        ({"content": [text("5")], "structuredContent": {"result": "5"}}, None),
+    ],
+)
+async def test_a_row_keeps_what_a_tool_sends_beside_its_result(project, mode, reply, rest):
+    async with scripted() as server:
+        record = await project.run(answering(server, mode=mode, **ROWS), result(**reply), rows=ids(1))
+    assert record.output["rows"][-1].get("a_content") == rest
+
+
+async def test_an_unflagged_error_in_several_blocks_is_no_success(project):
+    async with scripted() as server:
+        record = await project.run(answering(server), result(content=[text("Error: no table"), text("See the docs.")]))
+    assert record.error.code == "outcome_unknown"

@@ -6,7 +6,7 @@ from typing import Any
 
 from chainstay.clients.claude.reply import TEXT_EVENT, Json
 from chainstay.errors import ChainstayError
-from chainstay.exact_json import parsed_or_text
+from chainstay.flow.blocks import text_value
 from chainstay.json_values import as_text
 
 _ROLES = ("user", "assistant", "system")
@@ -54,7 +54,10 @@ def calls_of(blocks: list[Json], names: dict[str, tuple[str | None, str]]) -> li
             result = results.get(block["id"], {})
             content = result.get("content") or []
             texts = [content] if isinstance(content, str) else [each["text"] for each in content if "text" in each]
-            outcome = {"result": parsed_or_text("\n".join(texts)), "is_error": bool(result.get("is_error"))}
+            outcome = {
+                "result": text_value([{"type": "text", "text": text} for text in texts or [""]]),
+                "is_error": bool(result.get("is_error")),
+            }
             calls.append({"id": block["id"], "server": server, "name": name, "arguments": block["input"], **outcome})
     return calls
 
