@@ -68,7 +68,7 @@ class BatchContext:
         mark = batch.mark.merged(JournalMark(**(info.heartbeat_details or [{}])[0].get("mark", {})))
         folder = generation_folder(batch.run, batch.unit, batch.run.generation)
         self.journal = Journal(runtime.blobs, folder, about, mark, batch.witness)
-        self.live_output = LiveOutput(runtime.blobs, batch.run.root, batch.step, self.secrets)
+        self.live_output = LiveOutput(runtime.blobs, batch.run.root, batch.step, self.secrets, streams=not self.table)
         self.heartbeat = Heartbeat(runtime.stalls, lambda: {**self.progress, "mark": self.journal.mark.model_dump()})
         self.relisted = -math.inf
         """When a call last had its server list the tools again."""

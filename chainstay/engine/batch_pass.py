@@ -186,6 +186,8 @@ class BatchPass:
         """A person is asked only after a whole pass, so that the request covers every row that it will."""
         result = scheduler.interrupted or BatchResult()
         result.jobs = self._pipeline.jobs
+        if self._shared.table and (result.jobs or self._shared.batch.busy):
+            result.progress = {name: self._shared.progress[name] for name in ("phase", "total", "done", "failed")}
         if not (scheduler.cut_short or result.jobs or self._shared.batch.busy):
             result.waits = scheduler.waits.all()
             result.wake_in = max(0.001, scheduler.wake_at - self._shared.now()) if scheduler.wake_at else 0

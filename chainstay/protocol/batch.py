@@ -114,6 +114,8 @@ class BatchResult(Message):
     outcome: Outcome | None = None
     waits: list[Wait] = []
     jobs: list[Job] = []
+    progress: dict[str, Any] | None = None
+    """How far a table has come, for the record while its jobs run and no activity reports it."""
     took_jobs: bool = False
     """The batch's `finished` jobs are in the journal, so the workflow can drop them."""
     wake_in: float = 0

@@ -28,11 +28,12 @@ class Line(TypedDict):
 class LiveOutput:
     """Collects one step's lines, and stores them a few times a second."""
 
-    def __init__(self, blobs: Blobs, root: str, step: str, secrets: Secrets) -> None:
+    def __init__(self, blobs: Blobs, root: str, step: str, secrets: Secrets, *, streams: bool = True) -> None:
         self._blobs = blobs
         self._root = root
         self._step = step
         self._secrets = secrets
+        self._streams = streams
         self._lines: list[Line] = []
         self._held: dict[str, str] = {}
         self._flushing = asyncio.Lock()
@@ -41,10 +42,14 @@ class LiveOutput:
         self._lines.append(Line(kind="log", step=self._step, stream="", text=self._secrets.redact(text)))
 
     def start(self, stream: str) -> None:
+        if not self._streams:
+            return
         self._held[stream] = ""
         self._lines.append(Line(kind="start", step=self._step, stream=stream, text=""))
 
     def text(self, stream: str, text: str, *, last: bool = False) -> None:
+        if not self._streams:
+            return
         # A credential may arrive split over two pieces, so a possible start of one waits for the next piece.
         text = self._secrets.redact(self._held.pop(stream, "") + text)
         if not last and (held := self._secrets.unfinished(text)):

@@ -93,7 +93,7 @@ class Memo:
             step = run.state.steps[name]
             changes[STEP_MEMO + name] = self._steps[name] = record_of(step).model_dump(exclude_defaults=True)
             self._sizes[name] = len(name) + len(dumps(self._steps[name])) + _KEY_BYTES
-            (self._paused.add if step.progress else self._paused.discard)(name)
+            (self._paused.add if "paused" in (step.progress or ()) else self._paused.discard)(name)
         run.changed.clear()
         return changes
 

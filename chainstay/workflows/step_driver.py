@@ -60,6 +60,9 @@ class StepDriver:
             if last.quick is not None and not unit.part and last.quick != (unit.step.id in state.quick):
                 state.quick = sorted(set(state.quick) ^ {unit.step.id})
             self._follow_sessions(unit, batch, last)
+            if unit.is_table and state.steps[unit.step.id].progress != last.progress:
+                state.steps[unit.step.id].progress = last.progress
+                run.changed.add(unit.step.id)
             if last.outcome:
                 return last.outcome
             if last.waits:

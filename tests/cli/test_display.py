@@ -1,9 +1,13 @@
 import json
+import time
+
+import pytest
 
 from chainstay.cli.output.display import Display
 from chainstay.cli.output.wording import describe_end
 from chainstay.protocol.record import Record, StepRecord
 from tests.support.flows import call, called, each, flow
+from tests.support.prompts import PUBLIC
 from tests.support.shell import Terminal
 
 
@@ -75,3 +79,18 @@ def test_a_tables_replies_are_not_streamed(capsys):
     lines = [{"kind": "text", "step": name, "stream": "0", "text": "Hello"} for name in ("ask", "inner")]
     Display().show(Record(id="r", flow="f", steps={"ask": step}), lines)
     assert capsys.readouterr().err.splitlines() == ["ask: running"]
+
+
+@pytest.mark.parametrize("kind", ["agent", "mcp_message", "flow"])
+def test_a_table_of_prompts_or_sub_flows_gets_a_bar_and_no_line_for_each_row(shell, claude, ledger, kind):
+    claude(lambda _: time.sleep(0.15) or "Salutations", routes={PUBLIC: ledger.url})
+    ask = {"id": "ask", "type": "agent", "prompt": "Hi"}
+    shell.write({"steps": [ask | {"id": "inside"}]}, "inner")
+    step = {"id": "ask", "type": "flow", "flow": "inner"} if kind == "flow" else ask | {"type": kind}
+    if kind == "mcp_message":
+        step["servers"] = [{"name": "acme", "url": PUBLIC}]
+    path = shell.write({"steps": [step | {"for_each": "{{ rows }}", "concurrency": 1}]})
+    with Terminal(shell, "run", path, "--rows", shell.table(*range(14)), "--out", "out.csv") as terminal:
+        terminal.expect(r"━.* [1-9]\d? of 14 rows")
+        terminal.expect("completed")
+    assert b"says:" not in terminal.raw
