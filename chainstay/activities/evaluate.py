@@ -30,5 +30,5 @@ async def evaluate(query: Query) -> Evaluated:
         labels = await asyncio.to_thread(render, step.route, scope | {"result": result, "output": output})
         return Evaluated(plain=[as_text(label)[:200] for label in (labels if is_list(labels) else [labels])[:1000]])
     except ChainstayError as error:
-        message = runtime.secrets.redact(f"{recorded.flow.place(step.id)}, `{query.field}`: {error.message}")
+        message = recorded.secrets.redact(f"{recorded.flow.place(step.id)}, `{query.field}`: {error.message}")
         return Evaluated(error=Failure(code=error.code, message=message, step=step.id))

@@ -7,6 +7,7 @@ from temporalio import activity
 
 from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.redacted import RedactedResults
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps, loads
@@ -38,7 +39,8 @@ async def finish_run(ending: Ending) -> Evaluated:
 
 async def _output(state: State) -> Evaluated:
     runtime = current_runtime.get()
-    flow, values = (await runtime.definitions.of(state.run)).flow, runtime.values(state.run)
+    recorded = await runtime.definitions.of(state.run)
+    flow, secrets, values = recorded.flow, recorded.secrets, runtime.values(state.run)
     if state.output_reads is None:
         value = state.last_output()
     else:
@@ -47,9 +49,11 @@ async def _output(state: State) -> Evaluated:
                 render, flow.output, await runtime.scope(state.run, state.scope(state.output_reads))
             )
         except ChainstayError as error:
-            message = runtime.secrets.redact(f"The `output` of {flow.name}: {error.message}")
+            message = secrets.redact(f"The `output` of {flow.name}: {error.message}")
             return Evaluated() if state.has_withheld() else Evaluated(error=Failure(code=error.code, message=message))
-        value = await values.pack(runtime.secrets.clean(output, serialise(output)[0]))
+        if secrets.named_in(flow.output):  # Results have been cleaned already, and inputs and rows never are.
+            output = await RedactedResults(runtime.blobs, state.run, secrets).clean(output, serialise(output)[0])
+        value = await values.pack(output)
     if state.run.options.depth:
         return Evaluated(value=await values.pack({"result": await values.unpack(value)}))
     if not (value.blob or value.tables):

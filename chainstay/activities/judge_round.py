@@ -30,7 +30,8 @@ async def judge_round(query: Query) -> Round:
         items = None if repeat.collect is None else _items(result, repeat.collect)
         done = await asyncio.to_thread(condition, repeat.until, scope)
     except ChainstayError as error:
-        return Round(done=True, error=Failure(code=error.code, message=runtime.secrets.redact(error.message)))
+        secrets = (await runtime.definitions.of(query.run)).secrets
+        return Round(done=True, error=Failure(code=error.code, message=secrets.redact(error.message)))
     collected = await values.pack(await values.table(items)) if items else None
     return Round(done=done, result=await values.pack(result), collected=collected)
 

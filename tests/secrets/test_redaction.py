@@ -116,3 +116,10 @@ async def test_a_credential_is_not_made_a_row(project, ledger, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "hunter22")
     record = await project.run(flow(ledger, each("a", "get") | {"for_each": [{"id": "${DB_PASSWORD}"}]}))
     assert record.error.code == "blocked" and b"hunter22" not in blob_bytes(project)
+
+
+async def test_an_output_has_its_input_whole_and_no_credential_by_name(project, ledger, monkeypatch):
+    monkeypatch.setenv("MAIL_TOKEN", STRONG)
+    project.write(flow(ledger, value("a", x=1), connection=OWN), "other")
+    assert (await project.run(flow(None, value("a", x=1), output="{{ input }}"), STRONG)).output == STRONG
+    assert (await project.run(flow(None, value("a", x=1), output="${MAIL_TOKEN}"))).output == "[redacted]"
