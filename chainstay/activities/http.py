@@ -5,13 +5,13 @@ from typing import Any
 
 from temporalio import activity
 
+from chainstay.binary import to_bytes
 from chainstay.clients.data_files import data_path, save
 from chainstay.connections.resolve import render_address, render_headers
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError
-from chainstay.flow.binary import to_bytes
 from chainstay.json_values import dumps, loads
 from chainstay.nodes.http import READ_METHODS, Http
 from chainstay.protocol.batch import Batch, BatchResult

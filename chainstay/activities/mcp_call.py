@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from cachetools import LRUCache
 from temporalio import activity
 
+from chainstay.binary import with_base64
 from chainstay.connections import policy
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.engine.activity_errors import translates_errors
@@ -12,7 +13,6 @@ from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import blocks
-from chainstay.flow.binary import with_base64
 from chainstay.json_schema.schema import Schema
 from chainstay.json_values import as_text, is_list, kind_of, without_tables
 from chainstay.nodes.mcp_call import McpCall

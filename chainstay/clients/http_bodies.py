@@ -9,10 +9,10 @@ from urllib.parse import urlencode
 
 import httpx2
 
+from chainstay.binary import from_bytes, is_bytes, to_bytes, with_base64
 from chainstay.clients.half_characters import without_half_characters
 from chainstay.clients.headers import checked_header
 from chainstay.exact_json import parsed_or_text, tagged, untag_json
-from chainstay.flow.binary import from_bytes, is_bytes, to_bytes, with_base64
 from chainstay.json_values import as_text
 
 _UNKNOWN = "application/octet-stream"

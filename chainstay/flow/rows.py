@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from chainstay.flow.binary import is_bytes
+from chainstay.binary import is_bytes
 from chainstay.flow.step import CallStep
 from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list

@@ -11,6 +11,7 @@ from jinja2 import Environment, Undefined, pass_environment
 from jinja2.filters import FILTERS as JINJA
 from jinja2.filters import make_attrgetter
 
+from chainstay.binary import KEY, is_bytes
 from chainstay.exact_json import fraction, parsed_or_text
 from chainstay.json_schema import spellings
 from chainstay.json_values import MISSING, Row, as_text, dumps, is_list, kind_of, loads
@@ -166,6 +167,12 @@ def _tool_text(output: dict[str, Any]) -> str:
     return join(blocks or [output["result"]], "\n")
 
 
+def _b64encode(value: Any, url: bool = False) -> Any:
+    if is_bytes(given := plain(value)):
+        return given[KEY].replace("+", "-").replace("/", "_") if url else given[KEY]
+    return _on_text(formats.ON_TEXT["b64encode"])(value, url)
+
+
 def _on_object(function: Callable[..., Any]) -> Callable[..., Any]:
     """The null of a skipped step stays null."""
     return lambda value, *args: None if value is None else function(dict(value), *args)
@@ -181,6 +188,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     **{name: _on_text(function) for name, function in formats.ON_TEXT.items()},
     **{name: _on_value(function) for name, function in formats.ON_VALUES.items()},
     "abs": lambda value: calculate(abs, numeric(value)),
+    "b64encode": _b64encode,
     "batch": _bounded(JINJA["batch"], MOST_ITEMS),
     "compact": _on_object(lambda value: {key: item for key, item in value.items() if item is not None}),
     "contains": _contains,

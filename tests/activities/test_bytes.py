@@ -64,6 +64,11 @@ async def test_a_download_reaches_a_request_and_a_tool_exactly(project, site, le
     assert b64decode(ledger.calls()[0]["arguments"]["text"]) == FILES[path][1]
 
 
+async def test_b64encode_takes_bytes(project, site):
+    record = await project.run(flow(None, get(site, "/a.pdf"), output="{{ steps.get.body | b64encode }}"))
+    assert b64decode(record.output) == PDF
+
+
 async def test_each_row_keeps_its_download_in_one_column(project, site):
     steps = [
         get(site, "/{{ row.file }}", for_each="{{ rows }}"),
