@@ -13,6 +13,8 @@ RUN_SECONDS = 600.0
 
 
 class Schedule(Message):
+    """All that a limiter remembers."""
+
     last: float = 0
     """When the last slot that was granted opens."""
     held_until: float = 0
@@ -33,6 +35,8 @@ class Request(Message):
 
 
 class Grant(Message):
+    """Slots in a row, the first of which opens at `first`."""
+
     now: float
     first: float
     count: int

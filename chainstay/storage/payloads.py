@@ -59,6 +59,8 @@ class _Codec(PayloadCodec):
 
 
 class _Driver(StorageDriver):
+    """Lets the Temporal SDK keep a large payload as a blob."""
+
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
