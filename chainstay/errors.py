@@ -112,6 +112,8 @@ def _nearest(name: str, names: list[str]) -> list[str]:
 
     def likeness(other: str) -> float:
         meant = other[:200].casefold()
+        if typed.removesuffix("ies") + "y" == meant:
+            return 0.9
         if len(typed) == len(meant) > 1:
             slips = [at for at in range(len(typed)) if typed[at] != meant[at]]
             if len(slips) == 2 and slips[1] == slips[0] + 1 and sorted(typed) == sorted(meant):

@@ -18,6 +18,10 @@ def test_an_unlike_name_gets_no_guess(typed):
     assert suggest(typed, KNOWN, "names").startswith("Known names")
 
 
+def test_a_plural_gets_its_singular():
+    assert suggest("retries", ["retry", "route"], "fields").startswith("Did you mean 'retry'?")
+
+
 def test_nothing_is_said_twice():
     assert suggest("acm", ["acme", "acme"], "names") == "Did you mean 'acme'?"
     assert suggest("acme", ["acme"], "names") == "Known names: acme."
