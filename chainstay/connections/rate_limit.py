@@ -32,8 +32,8 @@ _DEMAND_SECONDS = 0.5
 _PATIENCE = 0.5
 """A call that has waited this long goes back to see whether it is paused or stopped."""
 _RPC_TIMEOUT = timedelta(seconds=10)
-_TASK_TIMEOUT = timedelta(seconds=2)
-"""How long the limiter waits for a worker that died while running it."""
+_TASK_TIMEOUT = timedelta(seconds=5)
+"""How long the limiter waits for a worker that died while running it. It must exceed a round trip to Temporal."""
 
 
 class RateLimits:
@@ -88,7 +88,9 @@ class RateLimitShare:
         self._burst = limit.burst
         self._interval = 1 / (limit.per_second * _PACE)
         self._open_for = (limit.burst - 1) * self._interval + max(_SLACK, (1 - _PACE) * self._interval)
-        self._block = math.ceil(limit.per_second * _BLOCK_SECONDS)
+        self._per_second = limit.per_second
+        self._fetch_time = 0.0
+        """How long the last request for slots took. A block must last until the next one has come."""
         self._slots: deque[float] = deque()
         """When each opens, on this machine's monotonic clock."""
         self._reserved: WeakKeyDictionary[Any, tuple[float, float]] = WeakKeyDictionary()
@@ -103,6 +105,10 @@ class RateLimitShare:
         self._unused: float | None = None
         self._fetching: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
+
+    @property
+    def _block(self) -> int:
+        return math.ceil(self._per_second * max(_BLOCK_SECONDS, self._fetch_time))
 
     async def reserve(self) -> bool:
         slot = await self._next_slot(self._entering_time + _SLACK)
@@ -166,7 +172,7 @@ class RateLimitShare:
             self._unused, self._ask_at = self._newest[1], 0
 
     def _demand(self) -> int:
-        while self._recent and self._recent[0] < time.monotonic() - _DEMAND_SECONDS:
+        while self._recent and self._recent[0] < time.monotonic() - max(_DEMAND_SECONDS, 3 * self._fetch_time):
             self._recent.popleft()
         return len(self._recent)
 
@@ -193,6 +199,7 @@ class RateLimitShare:
             self._ask_at = time.monotonic() + 1
             return
         answered = time.monotonic()
+        self._fetch_time = answered - sent
         # The limiter read its clock between the two, so no machine's own clock needs to be right.
         self._clock_offset = min(max(self._clock_offset, grant.now - answered), grant.now - sent)
         self._round_trip = _allowance(self._round_trip, answered + self._clock_offset - grant.now)

@@ -9,7 +9,7 @@ from chainstay.protocol.limiter import LIMITER, RUN_SECONDS, Grant, Request, Sch
 
 _HORIZON = 2.0
 """No block begins further ahead, so a killed worker or an edited limit wastes little."""
-_LONGEST_BLOCK = (25, 10.0)
+_LONGEST_BLOCK = (30, 15.0)
 """In slots and in seconds. Each request costs an action, so blocks grow towards this while calls keep queueing."""
 _IDLE_SECONDS = 60.0
 _MOST_UPDATES = 200

@@ -97,6 +97,15 @@ async def test_a_namespace_that_does_not_exist_is_not_ready(idle_project):
     assert "deleted" in (await until(readiness_of(idle_project, client).problems, 10))[0]
 
 
+async def test_rate_limited_writes_go_out_through_a_slow_temporal(idle_project, temporal, ledger):
+    limited = flow(ledger, each("save", "create"), connection={"rate_limit": {"per_second": 5}})
+    async with delaying_proxy(temporal.port) as proxy:
+        await Deployed(idle_project, env={"TEMPORAL_ADDRESS": proxy.address}).ready()
+        proxy.round_trip = 2.2
+        record = await asyncio.wait_for(idle_project.run(limited, rows=ids(40)), 120)
+    assert (record.status, called(ledger, "create")) == ("completed", list(range(40)))
+
+
 async def test_writes_go_out_through_a_slow_temporal_until_it_is_too_slow(idle_project, temporal, ledger):
     async with delaying_proxy(temporal.port) as proxy:
         worker = await Deployed(idle_project, env={"TEMPORAL_ADDRESS": proxy.address}).ready()
