@@ -118,7 +118,8 @@ class RunHandle:
                 if isinstance(progress, dict) and progress.get("step") in steps:
                     witnesses.append(progress.pop("mark", {}).get("newest"))
                     record.held = record.held or progress.pop("held", None)
-                    steps[progress.pop("step")].progress = progress
+                    step = steps[progress.pop("step")]
+                    step.progress = (step.progress or {}) | progress  # One row's agent knows nothing of its table.
         behind = found.raw_description.HasField("pending_workflow_task")
         if behind and record.waiting and (decided := await self._unheard_decisions(found.run_id)):
             record.status, record.waiting = "running", [wait for wait in record.waiting if wait.id not in decided]
@@ -135,13 +136,25 @@ class RunHandle:
         ended = asyncio.create_task(self._ended())
         reader: LiveOutputReader | None = None
         began = time.monotonic()
+        early: list[Line] = []
+        speakers: set[str] = set()
+
+        def is_early(lines: list[Line]) -> bool:
+            """A step's first text waits for a view that is newer than it, which says whether the step is a table."""
+            new = {line["step"] for line in lines if line["kind"] != "log"} - speakers
+            speakers.update(new)
+            early[:] = lines if new else []
+            return bool(new)
+
         try:
             while True:
                 heard_end = ended.done()
                 view = await self._view_patiently()
                 if view.run and not reader:
                     reader = LiveOutputReader(self._runtime.blobs, view.run.root)
-                lines = await reader.read(last=view.record.status != "running") if reader else []
+                lines = early + (await reader.read(last=view.record.status != "running") if reader else [])
+                if is_early(lines):
+                    continue
                 now = time.monotonic()
                 due = now + min(max((now - began) / 10, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
                 yield view, lines
@@ -155,6 +168,8 @@ class RunHandle:
                     if time.monotonic() >= due or ended.done() != heard_end:
                         break
                     if reader and view.record.status == "running" and (lines := await reader.read(last=False)):
+                        if is_early(lines):
+                            break
                         yield view, lines
         finally:
             ended.cancel()

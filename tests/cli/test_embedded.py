@@ -12,7 +12,7 @@ def test_the_demo_survives_its_kill_and_leaves_the_folder_clean(shell):
     summary = json.loads(ended.stdout)
     assert (summary["customers"], summary["invoices"], summary["sent_twice"]) == (40, 40, 0)
     rows = shell("status", summary["run"], "--json").json["steps"]["invoice"]["rows"]
-    assert (rows["succeeded"], rows["skipped"]) == (36, 4)
+    assert (rows["succeeded"], rows["skipped"]) == (40, 0)
     assert set(shell.directory.iterdir()) == before
 
 

@@ -85,7 +85,13 @@ async def test_a_paused_table_sends_no_heartbeats_and_looks_ever_less_often(proj
     caplog.set_level("INFO", "chainstay")
     await set_pause(project.runs.client, "acme", "all")
     run = await project.start(flow(ledger, each("save", "create")), rows=ids(5))
-    await asyncio.sleep(7)
+
+    async def timers():
+        events = (await project.runs.client.get_workflow_handle(run.id).fetch_history()).events
+        waits = [each.timer_started_event_attributes.start_to_fire_timeout.seconds for each in events]
+        return 16 in waits and [seconds for seconds in waits if seconds]
+
+    assert await until(timers) == [1, 4, 16]
     async with Meter(temporal) as cost:
         await asyncio.sleep(7)
     assert (cost.heartbeats, cost.others, ledger.calls()) == (0, {}, [])

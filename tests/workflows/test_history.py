@@ -159,7 +159,9 @@ async def test_a_waiting_sub_flow_does_not_freeze_a_branch_that_polls(project, l
     await until(polled)
     history = await project.runs.client.get_workflow_handle(handle.id).fetch_history()
     assert history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
-    assert ((await project.decide(handle.id, "approve")).status, called(ledger, "create")) == ("completed", [1, 2])
+    await project.decide(handle.id, "approve")
+    # A sub-flow that is being started again can show its wait once more before it hears the decision.
+    assert ((await project.wait(handle.id, for_people=True)).status, called(ledger, "create")) == ("completed", [1, 2])
 
 
 async def test_sub_flows_that_are_suspended_again_and_again_lose_no_decision_and_repeat_no_write(
