@@ -13,7 +13,7 @@ from chainstay.protocol.state import Child
 from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, StoppedError, as_summary
 
-_STILL_RUNNING = "A sub-flow of an earlier attempt is still running, so this one waits for it to end."
+_STILL_RUNNING = "A sub-flow of an earlier attempt was still running, and is carried on once its calls have ended."
 
 
 async def run_sub_flow(run: RunState, step: str, job: dict[str, Any], summary: str, row: int | None) -> Outcome:
@@ -25,7 +25,9 @@ async def run_sub_flow(run: RunState, step: str, job: dict[str, Any], summary: s
         try:
             outcome = await run_child(run, job["flow"], name, job["launch"], summary, child)
         except WorkflowAlreadyStartedError:
+            # A reset leaves it running. It may wait for a person, who would hear of that only through this run.
             run.note(step, _STILL_RUNNING)
+            await _suspend(name)
             await run.pause(pause := min(2 * pause, 60))
             continue
         if not outcome.suspended:
@@ -75,5 +77,9 @@ async def suspend_children(run: RunState) -> None:
     for name in [name for name, can_be_asked in run.running_children.items() if can_be_asked]:
         if name in run.running_children:
             run.running_children[name] = False
-            with suppress(FailureError):  # It has ended by itself.
-                await workflow.get_external_workflow_handle(name).signal(names.SUSPEND)
+            await _suspend(name)
+
+
+async def _suspend(name: str) -> None:
+    with suppress(FailureError):  # It has ended by itself.
+        await workflow.get_external_workflow_handle(name).signal(names.SUSPEND)

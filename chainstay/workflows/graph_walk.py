@@ -131,11 +131,14 @@ class GraphWalk:
     async def _catch(self, step: Planned, key: str, failure: Failure) -> Outcome | None:
         """Gives the outcome that stands in for the failed step's, if a catcher recovers."""
         error: dict[str, Any] = failure.model_dump(exclude_none=True)
-        handled, stand_in = False, None
+        handled, taken_over, stand_in = False, False, None
         for catcher in self._catchers[step.id]:
-            if catcher.handles(step.id, failure.code) and not (catcher.recover and stand_in):
+            if catcher.handles(step.id, failure.code) and not (catcher.recover and taken_over):
                 outcome = await self._perform(catcher, catcher_unit(key, catcher.id), {"error": Value(data=error)})
-                handled |= not outcome.skipped or outcome.preview is not None
+                # A write in doubt that a person has skipped may have been made, so no other fallback repeats it.
+                acted = not outcome.skipped or outcome.wrote
+                handled |= acted or outcome.preview is not None
+                taken_over |= catcher.recover and acted and not outcome.error
                 if catcher.recover and not outcome.skipped and not outcome.error:
                     stand_in = outcome
         if not handled:

@@ -81,6 +81,25 @@ def reset(temporal, run_id, *how):
     assert done.returncode == 0, done.stderr
 
 
+async def test_a_reset_takes_over_a_sub_flow_that_waits_for_a_person(project, ledger, temporal):
+    ask = {"id": "ask", "type": "approval", "message": "Go?"}
+    project.write(flow(ledger, create("first", 1), ask, create("second", 2)), "inner")
+    record = await project.run(flow(ledger, sub_flow("sub", "inner"), create("after", 3)))
+    await asyncio.to_thread(reset, temporal, record.id)
+    assert (await asyncio.wait_for(project.wait(record.id), 40)).waiting[0].kind == "approval"
+    assert ((await project.decide(record.id, "approve")).status, called(ledger, "create")) == ("completed", [1, 2, 3])
+
+
+async def test_a_fallback_whose_doubt_is_skipped_has_handled_the_failure(project, ledger):
+    ledger.fault(refuse="busy", tool="create", where={"id": 10})
+    ledger.fault(rpc_error=-32001, tool="create", where={"id": 11})
+    spares = [create(f"spare{number}", number, catches=["main"], recover=True) for number in (11, 12)]
+    record = await project.run(flow(ledger, create("main", 10), *spares))
+    assert record.error.code == "outcome_unknown"
+    record = await project.retry(record.id, unknown="skip")
+    assert (record.status, record.steps["spare11"].status, called(ledger, "create")) == ("completed", "skipped", [11])
+
+
 @pytest.mark.parametrize("from_input", [True, False])
 async def test_a_reset_repeats_no_write(project, ledger, temporal, from_input):
     project.write(flow(ledger, create("write", "{{ input.id }}")), "inner")
