@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import wraps
@@ -12,6 +11,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 import click
 
 from chainstay.errors import ChainstayError
+from chainstay.words import counted as counted
+from chainstay.words import printable as printable
 
 if TYPE_CHECKING:
     from chainstay.engine.call import NodeType
@@ -34,20 +35,8 @@ connections_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-_CONTROL = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
-
-
-def printable(text: str) -> str:
-    """Text with its control codes spelt out, so that a server cannot drive the terminal or reorder a prompt."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
-
-
 def say(text: str) -> None:
     click.echo(printable(text), err=True)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def at_terminal() -> bool:

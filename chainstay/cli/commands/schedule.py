@@ -113,7 +113,8 @@ async def remove(name: str) -> None:
 
 
 def _describe(found: "Scheduled") -> str:
-    from chainstay.cli.output.wording import command, duration
+    from chainstay.cli.output.wording import command
+    from chainstay.words import duration
 
     when = f"every {duration(found.every)}" if found.every else f"at '{found.cron}' {found.timezone}"
     coming = "It is paused." if found.paused else f"Next: {_local(found.next_run_at)}."

@@ -13,9 +13,10 @@ from rich.text import Text
 
 from chainstay.cli.common import printable
 from chainstay.cli.output.display import Display
-from chainstay.cli.output.wording import describe_progress, describe_step, duration
+from chainstay.cli.output.wording import describe_progress, describe_step
 from chainstay.protocol.record import Record, StepRecord
 from chainstay.storage.live_output import Line
+from chainstay.words import duration
 
 _MARKS = {"completed": ("✓", "green"), "failed": ("✗", "red"), "cancelled": ("✗", "yellow"), "skipped": ("-", "dim")}
 _RATE_SAMPLES = 100

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from chainstay.cli.common import counted
 from chainstay.engine.waits import describe_call
 from chainstay.json_values import shorten
 from chainstay.protocol.decisions import describe_rows
 from chainstay.protocol.record import Counts, Preview, Record, StepRecord, Usage, Wait, total_tokens
+from chainstay.words import counted, duration
 
 _HEADINGS = {
     "approval": "needs approval",
@@ -21,13 +21,6 @@ DUPLICATES = "can duplicate a write that did happen"
 
 def command(*words: str) -> str:
     return shlex.join(["chainstay", *words])
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def describe_step(step: StepRecord) -> str:
