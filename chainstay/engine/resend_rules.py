@@ -17,13 +17,14 @@ from chainstay.json_values import follow, loads, shorten
 from chainstay.notation import notations_in
 from chainstay.protocol.batch import Job
 from chainstay.protocol.record import Failure, Usage, add_counts
-from chainstay.storage.entries import ANY_TIME, Doubt, Entry
+from chainstay.storage.entries import ANY_TIME, Doubt, Entry, Setback
 from chainstay.storage.once_keys import KeyRecord
 from chainstay.storage.values import serialise
 
 _CHECK = "It may or may not have taken effect, and it was not sent again. Check the server."
 _LOOK_SECONDS = 5.0
 """How often `confirm` looks for a write that may still be on its way."""
+_SETBACKS_KEPT = 10
 _HEADROOM = 100
 """The JSON parser stops at 200 levels, and a value is stored inside others."""
 
@@ -210,6 +211,10 @@ class ResendRules:
         entry["due"] = self._shared.now() + max(at_least, self._step.retry.interval(entry["attempts"]))
         entry.pop("answer", None)
         self.retrying = Failure(code=code, message=shorten(self._secrets.redact(message), 1000))
+        took = entry.pop("seconds", 0)
+        said = shorten(self.retrying.message, 300)
+        setback = Setback(attempt=entry["attempts"], at=time.time() - took, seconds=took, code=code, message=said)
+        entry["setbacks"] = [*entry.get("setbacks", []), setback][-_SETBACKS_KEPT:]
 
     async def _settle(self, entry: Entry, output: Any) -> None:
         step, values = self._step, self._shared.values

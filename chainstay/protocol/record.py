@@ -101,6 +101,8 @@ class StepRecord(Message):
     name: str = ""
     position: int = 0
     attempts: int = 0
+    started: float | None = None
+    """In seconds since 1970."""
     seconds: float = 0
     error: Failure | None = None
     rows: Counts | None = None
@@ -125,6 +127,7 @@ class Record(Message):
     """Why it cannot go on for now, such as an outage of the blob store."""
     usage: Usage = {}
     started_at: str = ""
+    ended_at: str | None = None
 
 
 def add_counts(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:

@@ -77,7 +77,6 @@ class StepState(StepRecord):
     """The steps after it may run."""
     recovered: bool = False
     partial: bool = False
-    started: float | None = None
     mark: JournalMark | None = None
 
 

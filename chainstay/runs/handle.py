@@ -77,6 +77,7 @@ def as_temporal_sees(found: WorkflowExecution, written: Record | None = None) ->
     record = written or Record(id=found.id, flow=found.workflow_type)
     record.started_at = record.started_at or found.start_time.isoformat()
     closed = found.status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+    record.ended_at = found.close_time.isoformat() if closed and found.close_time else None
     if closed and found.status and record.status in ("running", "waiting"):  # It had no chance to say so itself.
         how = found.status.name.lower().replace("_", " ")
         record.status, record.waiting, record.held = _ENDINGS.get(how, "cancelled"), [], None

@@ -21,6 +21,16 @@ class Doubt(TypedDict):
     """How often looking has failed."""
 
 
+class Setback(TypedDict):
+    """An attempt that failed, and was not the last."""
+
+    attempt: int
+    at: float
+    seconds: float
+    code: str
+    message: str
+
+
 class Entry(TypedDict, total=False):
     """The latest that is known of one call. A plain dict, since there are millions."""
 
@@ -41,6 +51,8 @@ class Entry(TypedDict, total=False):
     shared: tuple[str, int]
     """For a job under a `once` key, the journal and generation of its own calls."""
     attempts: int
+    setbacks: list[Setback]
+    """The last few attempts after which it was tried again."""
     due: float
     at: float
     seconds: float
