@@ -1,13 +1,18 @@
 """Chainstay's own settings. Each is read from the variable CHAINSTAY_ and its name in capitals."""
 
 import os
+import re
 import stat
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from chainstay.errors import ChainstayError
+
+WEB_PORT = 8240
+"""Where `chainstay ui` listens, unless told otherwise."""
 
 
 class Settings(BaseModel):
@@ -33,6 +38,24 @@ class Settings(BaseModel):
     """`PORT` or `HOST:PORT` for a worker's health and metrics; by default any free port on loopback."""
     log_format: Literal["text", "json"] | None = None
     """By default, text at a terminal and JSON otherwise."""
+    web_token: str | None = Field(default=None, repr=False)
+    """Signs an operator in to the console."""
+    web_url: str | None = None
+    """The console's address as other people reach it. Links begin with it."""
+    web_hosts: str = ""
+    """Further host names that the console answers to, separated by commas."""
+
+    @field_validator("web_token")
+    @classmethod
+    def _trimmed(cls, token: str | None) -> str | None:
+        return (token or "").strip() or None
+
+    @field_validator("web_url")
+    @classmethod
+    def _origin(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"https?://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?/?", url, re.IGNORECASE):
+            raise PydanticCustomError("url", "give a scheme and a host with no path, such as https://flows.example.com")
+        return url and url.rstrip("/").lower()
 
     @classmethod
     def load(cls, **given: Any) -> Self:

@@ -9,6 +9,7 @@ from chainstay.clients.workflow_ids import child_id, outermost_id
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.engine.runtime import current_runtime
+from chainstay.engine.wait_links import make_link
 from chainstay.protocol import names
 from chainstay.protocol.messages import Options
 from chainstay.protocol.state import Notice
@@ -21,8 +22,10 @@ async def notify(notice: Notice) -> dict[str, Any]:
     runtime = current_runtime.get()
     run, wait = notice.run, notice.wait
     flow = await asyncio.to_thread(runtime.catalog.named, wait.notify or "")
+    outermost = await outermost_id(activity.client(), run)
     about = {
-        "run": await outermost_id(activity.client(), run),
+        "run": outermost,
+        "url": await make_link(runtime, outermost, wait),
         "flow": run.flow,
         **wait.model_dump(include={"id", "kind", "step", "message"}),
     }

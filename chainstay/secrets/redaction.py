@@ -10,6 +10,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from chainstay.json_values import dumps
 from chainstay.secrets.finding import is_secret_name
+from chainstay.secrets.wait_links import holds_link, without_links
 
 REDACTED = "[redacted]"
 SHORTEST = 6
@@ -54,7 +55,7 @@ class Redactor:
 
     def redact(self, text: str) -> str:
         """For errors, logs and progress."""
-        text = _replace(text, [*self._strong, *self._weak])
+        text = _replace(without_links(text), [*self._strong, *self._weak])
         if match := _SHORTENED.search(text):  # A message may have been cut in the middle of one.
             head = text[: match.start()]
             if (cut := self.unfinished(head)) >= SHORTEST:
@@ -64,7 +65,7 @@ class Redactor:
     def redact_all(self, value: Any, content: bytes) -> Any:
         """`redact` throughout a value that is only shown, such as an audited request. `content` is its JSON."""
         found = [*_found(self._strong, content), *_found(self._weak, content)]
-        return _walk(value, self.redact, found) if found else value
+        return _walk(value, self.redact, found) if found or holds_link(content) else value
 
     def clean(self, value: Any, content: bytes) -> Any:
         """For data, whose JSON is `content`. A weak password stays, except where a URL has it as its credential."""

@@ -18,6 +18,9 @@ from chainstay.secrets.redaction import Redactor
 from chainstay.templates.render import texts
 from chainstay.templates.sandbox import VARIABLE
 
+_OWN_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TEMPORAL_API_KEY", "CHAINSTAY_WEB_TOKEN")
+"""Credentials that no file need name."""
+
 
 class Secrets(Redactor):
     """A worker's credentials, which its logs go by, or the part of them that belongs to one flow."""
@@ -31,7 +34,7 @@ class Secrets(Redactor):
         self._common: set[str] = set()
         self._flows: WeakSet[Secrets] = WeakSet()
         self._lock = Lock()
-        for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "TEMPORAL_API_KEY"):  # No file need name these.
+        for name in _OWN_VARIABLES:
             self.keep(os.environ.get(name, ""))
 
     def for_flow(self) -> "Secrets":

@@ -18,6 +18,7 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps
+from chainstay.secrets.wait_links import without_links
 from chainstay.serving.tools import CANCEL, FlowTools
 
 Context = ServerRequestContext[Any, Any]
@@ -63,6 +64,7 @@ class FlowServer(Server[Any]):
             report = await self._tools.call(params.name, params.arguments or {})
         except ChainstayError as error:
             report = {"error": {"code": error.code, "message": error.message}}
+        report = without_links(report)  # A flow may have read one, from the channel that it was sent to.
         return types.CallToolResult(
             content=[types.TextContent(text=dumps(report).decode())],
             structured_content=report,

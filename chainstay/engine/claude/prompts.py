@@ -18,6 +18,7 @@ from chainstay.json_values import digest, dumps, loads, shorten
 from chainstay.nodes.agent import Agent
 from chainstay.nodes.base.claude_step import EFFORTS, ClaudeStep, Effort
 from chainstay.protocol.record import Message
+from chainstay.secrets.wait_links import without_links
 from chainstay.templates.render import Scope, render, render_text
 
 _COUNT, _SWITCH = (TypeAdapter(PositiveInt), "a whole number above 0"), (TypeAdapter(bool), "true or false")
@@ -112,6 +113,9 @@ async def ask(step: ClaudeStep, context: CallContext, account: Account, body: Js
     """One request, whose text goes to the run's live output under the name `stream`."""
     if context.batch.tokens_left is not None and context.batch.tokens_left <= 0:
         raise ChainstayError("too_large", "The run has used all of its `max_total_tokens`, so Claude was not asked.")
+    if (hidden := without_links(body)) is not body:
+        body = hidden
+        context.note("Claude was not shown a link that settles a wait. Add the link in a later step.")
     claude = context.client(Claude)
     await claude.open(account)
     if stream:
