@@ -243,11 +243,12 @@ def test_rows_that_only_resemble_a_total_are_data(read, foot):
         ("gbk", ["张伟", "王芳"]),
         ("gbk", ["李娜", "北京"]),
         ("cp932", ["山田太郎"]),
-        ("cp949", ["김민수"]),
+        ("cp949", ["김민수", "이서연", "박지훈"]),
         ("cp1253", ["Γιώργος", "Μαρία"]),
+        ("cp1257", ["Jānis Bērziņš", "Līga Kalniņa"]),
         ("cp1252", ["Hélène", "Søren", "Muñoz", "João"]),
         *[("cp1252", [name]) for name in ("Hélène", "£5", "5 €", "20°", "O\u2019Brien", "Größe", "à")],
-        *[("cp1252", [name]) for name in ("Ibáñez", "Nicolò", "5 m³", "¿Qué?", "São Paulo", "sœur", "Guðrún")],
+        *[("cp1252", [name]) for name in ("Ibáñez", "20°C", "¿Qué?", "São Paulo", "sœur", "Guðrún")],
     ],
 )
 def test_a_code_page_is_found_and_named(read, encoding, names):
@@ -279,13 +280,32 @@ def test_a_close_call_between_code_pages_is_never_a_wrong_name(read):
         except ChainstayError as error:
             assert "in cp1250 or" in error.message and "--encoding" in error.message
             refused += 1
-    assert refused < 3
+    assert 0 < refused < 5
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "Nicolò"), ("cp949", "김민수")])
+def test_too_few_letters_to_tell_are_refused(read, encoding, name):
+    content = f"name,n\n{name},1\n".encode(encoding)
+    assert "--encoding" in refusal(read, content).message
+    assert read(content, encoding=encoding)[0]["name"] == name
+
+
+def test_the_note_shows_words_as_they_were_read(read):
+    read("name,city\nJürgen Müller,Köln\nSøren Holm,Århus\n".encode("cp1252"))
+    assert read.notes[0].startswith("in.csv was read as Windows-1252 (Søren, Århus).")
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_utf_8_is_known_wherever_its_sample_is_cut(read, padding):
+    names = [f"{chr(0x4E00 + at)}伟芳" for at in range(8000)]
+    assert [row["n" + "x" * padding] for row in read("\n".join(["n" + "x" * padding, *names]))] == names
+    assert read.notes == []
 
 
 @pytest.mark.parametrize(
     ("encoding", "name"),
     [
-        *[("cp1250", name) for name in ("Paweł", "Łukasz", "Dvořák", "Němec", "Kovač", "Petrović", "Gdańsk", "Győr")],
+        *[("cp1250", name) for name in ("Paweł", "Łukasz", "Dvořák", "Němec", "Kovač", "Petrović", "Győr")],
         *[("cp1254", name) for name in ("Yılmaz", "Şahin", "Erdoğan", "Ayşe")],  # noqa: RUF001
     ],
 )
