@@ -23,7 +23,7 @@ async def prepare(step: ReadTable, context: CallContext) -> Call:
     path = await table_path(step.path, context)
     sheet = await context.text(step.sheet) or None
     encoding = await context.text(step.encoding) or None
-    options = step.model_dump(include={"columns", "decimal", "dates", "totals"})
+    options = step.model_dump(include={"columns", "decimal", "dates", "totals", "hidden"})
 
     async def send() -> dict[str, Any]:
         rows = read_rows(path, sheet, encoding=encoding, note=context.note, **options)

@@ -31,6 +31,7 @@ class StartOptions:
     decimal: str | None = None
     dates: str | None = None
     totals: str | None = None
+    hidden: str | None = None
     limit: int | None = None
     dry_run: bool = False
     run_id: str | None = None

@@ -100,7 +100,7 @@ async def _start(runs: Runs, flow: str | Flow, given: Any, asked: StartOptions, 
     rows = None
     if asked.rows:
         columns = (flow if isinstance(flow, Flow) else runs.runtime.catalog.named(flow)).columns
-        options = {name: getattr(asked, name) for name in ("encoding", "decimal", "dates", "totals")}
+        options = {name: getattr(asked, name) for name in ("encoding", "decimal", "dates", "totals", "hidden")}
         rows = read_rows(asked.rows, asked.sheet, columns=columns, note=say, **options)
     return await runs.start(flow, given, rows=rows, limit=asked.limit, **how)
 

@@ -27,6 +27,8 @@ class ReadTable(Step):
     """The order of day and month in the columns whose own cells do not show it."""
     totals: Literal["keep", "drop"] | None = None
     """Settles rows that may be totals or notes. By default a sure total is left out, and an unsure one refused."""
+    hidden: Literal["keep", "drop"] | None = None
+    """Whether to read the rows and columns that a sheet hides or filters out. By default they are left out."""
 
     def value(self, output: Any) -> Any:
         return output["rows"]

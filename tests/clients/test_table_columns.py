@@ -321,3 +321,26 @@ def test_an_encoding_can_be_given(read):
     assert read.notes == []
     for name, said in (("rot13", "no encoding"), ("utf8", "line 2"), ("utf-16", "is not utf-16")):
         assert said in refusal(read, b"name\nZo\xeb\n", encoding=name).message
+
+
+@pytest.fixture
+def filtered(tmp_path):
+    """The table starts in column B. Its column C and its rows 3 and 5 are hidden, and so are some empty ones."""
+    with xlsxwriter.Workbook(tmp_path / "in.xlsx") as book:
+        sheet = book.add_worksheet()
+        for at, cells in enumerate([("name", "cost", "zip"), *[(name, 7, 501) for name in "ABCD"]]):
+            sheet.write_row(at, 1, cells, book.add_format({"num_format": "00000"}))
+        for row in (2, 4, 9):
+            sheet.set_row(row, options={"hidden": True})
+        for columns in ("C:C", "H:XFD"):
+            sheet.set_column(columns, options={"hidden": True})
+
+
+def test_hidden_rows_and_columns_are_left_out_and_named(read, filtered):
+    assert read(None, "xlsx") == [{"name": "A", "zip": "00501"}, {"name": "C", "zip": "00501"}]
+    assert "rows 3, 5; column 'cost'. To read those too, give `--hidden keep`" in read.notes[0]
+
+
+def test_hidden_rows_and_columns_can_be_kept(read, filtered):
+    assert read(None, "xlsx", hidden="keep") == [{"name": name, "cost": "00007", "zip": "00501"} for name in "ABCD"]
+    assert read.notes == []

@@ -33,6 +33,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if cells leave it open."),
         click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="Day or month first, if cells leave it open."),
         click.option("--totals", type=click.Choice(["keep", "drop"]), help="What to do with rows that may be totals."),
+        click.option("--hidden", type=click.Choice(["keep", "drop"]), help="What to do with a sheet's hidden cells."),
         click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Take only the first N rows."),
         out_option,
         click.option("--dry-run", is_flag=True, help="Check and show the calls, but send no write and no prompt."),
@@ -89,7 +90,7 @@ async def start(name: str, flows: Path | None, connections: Path | None, wait: b
 
 def _split(out: Path | None, as_json: bool, yes: bool, **options: Any) -> tuple[StartOptions, OutputOptions]:
     asked = StartOptions(**options)
-    for option in ("limit", "sheet", "encoding", "decimal", "dates", "totals"):
+    for option in ("limit", "sheet", "encoding", "decimal", "dates", "totals", "hidden"):
         if options[option] and not asked.rows:
             raise click.UsageError(f"--{option} applies to the table given with --rows, and there is none.")
     if out and asked.rows and out.exists() and out.samefile(asked.rows):

@@ -1,10 +1,9 @@
 """Reads and writes xlsx workbooks."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, time, timedelta
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
@@ -13,18 +12,18 @@ from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile, is_zipfile
 
 from chainstay.clients.tables import grid
+from chainstay.clients.tables.appearance import COLUMNS, Appearance, appearance
 from chainstay.clients.tables.cells import as_text
-from chainstay.clients.tables.files import Record, Source, empty, invalid
-from chainstay.clients.tables.number_formats import code_formats, shown
+from chainstay.clients.tables.files import Record, Source, empty, invalid, option, places
+from chainstay.clients.tables.number_formats import shown
 from chainstay.errors import suggest
 
 _ROWS = 1_048_576
-_COLUMNS = 16_384
 _CELL_CHARACTERS = 32_767
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits
 
 
-def read(path: Path, sheet: str | None) -> Source:
+def read(path: Path, sheet: str | None, hidden: str | None, note: Callable[[str], None]) -> Source:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     if not path.stat().st_size:
@@ -43,23 +42,56 @@ def read(path: Path, sheet: str | None) -> Source:
                         f"Name the sheet to read, or remove the others. The sheets are: {', '.join(visible)}."
                     )
                     raise invalid(path, message)
-                return partial(_records, path, found, code_formats(path, found.name) if is_zipfile(path) else {})
+                looks = appearance(path, found.name) if is_zipfile(path) else Appearance()
+                if hidden == "keep":
+                    looks = Appearance(looks.formats)
+                elif said := _hidden_note(path, found, looks):
+                    note(said)
+                return partial(_records, path, found, looks)
             raise empty(path) if sheet is None else invalid(path, f"the sheet {sheet!r} is empty. Name another.")
     except (CalamineError, BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
         message = f"not a workbook that can be read ({error}). Save it again as .xlsx, with no password."
         raise invalid(path, message) from None
 
 
-def _records(path: Path, sheet: Any, formats: dict[int, dict[int, str]]) -> Iterator[Record]:
+def _hidden_note(path: Path, sheet: Any, looks: Appearance) -> str | None:
+    """Names the hidden rows and columns that hold anything."""
+    if not (looks.hidden_rows or looks.hidden_columns):
+        return None
+    rows: list[int] = []
+    columns: dict[int, str] = {}
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        filled = {at: cell for at, cell in enumerate(cells, _first_column(sheet, cells)) if cell != ""}
+        rows += [number] if filled and number in looks.hidden_rows else []
+        for at in (filled.keys() & looks.hidden_columns) - columns.keys():
+            columns[at] = repr(str(filled[at])[:40])
+    parts = [places("row", rows), places("column", [columns[at] for at in sorted(columns)])]
+    if not any(parts):
+        return None
+    return (
+        f"{path.name}: left out as hidden or filtered out: {'; '.join(filter(None, parts))}. "
+        f"To read those too, give {option('hidden', 'keep')}."
+    )
+
+
+def _first_column(sheet: Any, cells: list[Any]) -> int:
+    """Empty columns on the left are not given."""
+    return int(sheet.end[1] + 1 - len(cells))
+
+
+def _records(path: Path, sheet: Any, looks: Appearance) -> Iterator[Record]:
     def line(number: int, cells: list[Any]) -> tuple[int, list[Any]]:
         values = [_value(cell) for cell in cells]
-        for column, code in formats[number].items() if number in formats else ():
-            at = column - (sheet.end[1] + 1 - len(values))  # Empty columns on the left are not given.
+        for column, code in looks.formats[number].items() if number in looks.formats else ():
+            at = column - _first_column(sheet, cells)
             if 0 <= at < len(values) and type(values[at]) is int:
                 values[at] = shown(values[at], code)
+        if looks.hidden_columns:
+            values = [v for at, v in enumerate(values, _first_column(sheet, cells)) if at not in looks.hidden_columns]
         return number, values
 
-    lines = starmap(line, enumerate(sheet.iter_rows(preserve_errors=True), 1))
+    numbered = enumerate(sheet.iter_rows(preserve_errors=True), 1)
+    lines = (line(number, cells) for number, cells in numbered if number not in looks.hidden_rows)
     return grid.rows(path, grid.filled_lines(lines))
 
 
@@ -90,8 +122,8 @@ def write(path: Path, file: BinaryIO, rows: Iterable[dict[str, Any]], columns: S
     from xlsxwriter import Workbook
     from xlsxwriter.exceptions import FileCreateError
 
-    if len(columns) > _COLUMNS:
-        raise invalid(path, f"a sheet holds {_COLUMNS:,} columns, not {len(columns):,}. Write .csv or .jsonl instead.")
+    if len(columns) > COLUMNS:
+        raise invalid(path, f"a sheet holds {COLUMNS:,} columns, not {len(columns):,}. Write .csv or .jsonl instead.")
     with TemporaryDirectory() as scratch:
         book = Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         sheet = book.add_worksheet()

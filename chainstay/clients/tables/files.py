@@ -1,6 +1,6 @@
 """What every format shares: the extension, a row as it was found, and the form of an error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ Record = tuple[int, dict[str, Any], bool]
 Source = Callable[[], Iterator[Record]]
 """Reads a file's rows from the start, as often as it is called."""
 
+_PLACES_SHOWN = 10
 _EXTENSIONS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson")
 
 
@@ -23,8 +24,17 @@ def check_format(path: Path) -> str:
 
 
 def invalid(path: Path, message: str, line: int | None = None) -> ChainstayError:
-    unit = "row" if path.suffix.lower() == ".xlsx" else "line"
-    return ChainstayError("invalid_input", f"{path}{f', {unit} {line}' if line else ''}: {message}")
+    return ChainstayError("invalid_input", f"{path}{f', {unit_of(path)} {line}' if line else ''}: {message}")
+
+
+def unit_of(path: Path) -> str:
+    return "row" if path.suffix.lower() == ".xlsx" else "line"
+
+
+def places(unit: str, found: Sequence[Any]) -> str:
+    """Such as `rows 3, 4 and 20 more`. Empty if there are none."""
+    more = f" and {len(found) - _PLACES_SHOWN:,} more" if len(found) > _PLACES_SHOWN else ""
+    return f"{unit}{'s' * (len(found) > 1)} {', '.join(map(str, found[:_PLACES_SHOWN]))}{more}" if found else ""
 
 
 def empty(path: Path) -> ChainstayError:

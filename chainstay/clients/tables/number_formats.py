@@ -1,43 +1,16 @@
-"""Finds the cells of a workbook whose format makes a code of a number, as `00000` shows 501 as the postcode 00501.
+"""Formats that make a code of a number, as `00000` shows 501 as the postcode 00501.
 
-Calamine, which reads the values, does not give formats. Those that only round or group an amount are not applied.
+Those that only round or group an amount are not applied.
 """
 
 import re
-from collections import defaultdict
-from pathlib import Path
-from xml.etree import ElementTree
-from xml.parsers import expat
-from zipfile import ZipFile
 
 _TOKEN = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]|.', re.DOTALL)
 _AT_MOST = re.compile(r"\[<=(\d+)\]([^;]*);([^;]*)")  # Excel's own formats for telephone numbers and postcodes.
 
 
-def code_formats(path: Path, sheet: str) -> dict[int, dict[int, str]]:
-    """The format of each such cell, by its row's number and its column's index."""
-    with ZipFile(path) as book:
-        styles = _code_styles(book)
-        if not styles:
-            return {}
-        found: dict[int, dict[int, str]] = defaultdict(dict)
-        row = column = 0
-
-        def start(tag: str, attributes: dict[str, str]) -> None:
-            nonlocal row, column
-            tag = tag.rpartition(":")[2]
-            if tag == "row":
-                row, column = int(attributes.get("r", row + 1)), -1
-            elif tag == "c":
-                column = _column_index(attributes["r"]) if "r" in attributes else column + 1
-                if code := styles.get(attributes.get("s", "0")):
-                    found[row][column] = code
-
-        parser = expat.ParserCreate()
-        parser.StartElementHandler = start
-        with book.open(_sheet_file(book, sheet)) as file:
-            parser.ParseFile(file)
-        return found
+def is_code_format(code: str) -> bool:
+    return _makes_code(_tokens(code))
 
 
 def shown(number: int, code: str) -> str | int:
@@ -72,27 +45,3 @@ def _makes_code(tokens: list[str]) -> bool:
         return False
     shape = "".join(token if token in ("0", "#") else " " if token in (" ", "\\ ") else "-" for token in tokens)
     return shape.count("0") > 1 or "-" in shape.strip("- ")
-
-
-def _code_styles(book: ZipFile) -> dict[str, str]:
-    if "xl/styles.xml" not in book.namelist():
-        return {}
-    root = ElementTree.fromstring(book.read("xl/styles.xml"))
-    codes = {each.get("numFmtId"): each.get("formatCode", "") for each in root.iterfind("{*}numFmts/{*}numFmt")}
-    styles = (codes.get(each.get("numFmtId"), "") for each in root.iterfind("{*}cellXfs/{*}xf"))
-    return {str(at): code for at, code in enumerate(styles) if _makes_code(_tokens(code))}
-
-
-def _sheet_file(book: ZipFile, name: str) -> str:
-    sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
-    link = {sheet.get("name"): value for sheet in sheets for key, value in sheet.items() if key.endswith("}id")}[name]
-    links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
-    target = {each.get("Id"): each.get("Target", "") for each in links}[link]
-    return target[1:] if target.startswith("/") else f"xl/{target}"
-
-
-def _column_index(reference: str) -> int:
-    index = 0
-    for letter in reference.rstrip("0123456789").upper():
-        index = index * 26 + ord(letter) - ord("A") + 1
-    return index - 1

@@ -27,6 +27,7 @@ def read_rows(
     decimal: str | None = None,
     dates: str | None = None,
     totals: str | None = None,
+    hidden: str | None = None,
     columns: Mapping[str, str] | None = None,
     note: Callable[[str], None] = lambda text: None,
 ) -> Iterator[dict[str, Any]]:
@@ -40,7 +41,7 @@ def read_rows(
     is_sheet = extension in (".csv", ".tsv", ".xlsx")
     try:
         if extension == ".xlsx":
-            source = excel.read(path, sheet)
+            source = excel.read(path, sheet, hidden, note)
         else:
             taken = find_encoding(path, encoding)
             if not encoding and (said := encoding_note(path, taken)):

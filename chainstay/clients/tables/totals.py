@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from chainstay.clients.tables.columns import AMOUNT
-from chainstay.clients.tables.files import Record, Source, invalid, option
+from chainstay.clients.tables.files import Record, Source, invalid, option, places, unit_of
 from chainstay.json_schema import spellings
 from chainstay.notation import made_from
 
@@ -62,10 +62,8 @@ def data_records(path: Path, source: Source, choice: str | None, note: Callable[
         if is_data(record, verdict):
             yield record
     if left_out:
-        unit = "row" if path.suffix.lower() == ".xlsx" else "line"
-        places = ", ".join(map(str, left_out[:10])) + (f" and {len(left_out) - 10:,} more" if left_out[10:] else "")
         note(
-            f"{path.name}: left out as a total or a note: {unit}{'s' * (len(left_out) > 1)} {places}. "
+            f"{path.name}: left out as a total or a note: {places(unit_of(path), left_out)}. "
             f"To read every row, give {option('totals', 'keep')}."
         )
 
