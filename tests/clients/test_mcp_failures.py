@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from chainstay.clients.mcp import connection
+from chainstay.clients.mcp import peer
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
@@ -168,7 +168,7 @@ async def test_a_child_that_died_between_calls_is_replaced(pool, start):
     ],
 )
 async def test_awkward_children_connect(pool, start, kind, prelude, monkeypatch, tmp_path):
-    monkeypatch.setattr(connection, "PROBE_SECONDS", 0.3)
+    monkeypatch.setattr(peer, "PROBE_SECONDS", 0.3)
     args = ("-c", f'{prelude}; exec "$@"', "sh", sys.executable, *start(kind).command[1:])
     session = await pool.session(Endpoint("odd", "stdio", command="sh", args=args, env=(("SEEN", f"{tmp_path}/seen"),)))
     assert session.stateless == kind.endswith("stateless")

@@ -34,7 +34,7 @@ LAST_WORDS_SECONDS = 0.2
 
 
 class Child:
-    """The link to a server that we start. It is also the stream that the SDK writes to."""
+    """The transport to a server that we start. It is also the stream that the SDK writes to."""
 
     has_session = True
     may_have_lost_session = False

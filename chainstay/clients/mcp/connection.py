@@ -6,62 +6,35 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 import anyio
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
-from mcp.shared.inbound import (
-    MCP_METHOD_HEADER,
-    MCP_NAME_HEADER,
-    MCP_PROTOCOL_VERSION_HEADER,
-    NAME_BEARING_METHODS,
-    encode_header_value,
-)
+from mcp.shared.inbound import NAME_BEARING_METHODS
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
-from mcp.shared.transport_context import TransportContext
-from mcp_types import (
-    CLIENT_CAPABILITIES_META_KEY,
-    CLIENT_INFO_META_KEY,
-    CONNECTION_CLOSED,
-    METHOD_NOT_FOUND,
-    PROTOCOL_VERSION_META_KEY,
-    UNSUPPORTED_PROTOCOL_VERSION,
-)
-from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
+from mcp_types import CONNECTION_CLOSED, METHOD_NOT_FOUND
 
 from chainstay.clients.mcp.child import Child
-from chainstay.clients.mcp.delivery import Delivery, OnProgress, current
+from chainstay.clients.mcp.delivery import Delivery, OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.failures import ExpiredError, StatusError, WireError, not_run, translate, unwrapped
+from chainstay.clients.mcp.failures import ExpiredError, StatusError, not_run, translate, unwrapped
 from chainstay.clients.mcp.framing import SseServerError
-from chainstay.clients.mcp.messages import Json, RpcError, UnreadableError
+from chainstay.clients.mcp.messages import Json, at
 from chainstay.clients.mcp.oauth import Credentials
 from chainstay.clients.mcp.open_tasks import OpenTasks
+from chainstay.clients.mcp.peer import Peer
 from chainstay.clients.mcp.questions import OpenCalls, Resume
 from chainstay.clients.mcp.remote import Remote
 from chainstay.clients.mcp.replies import Replies
 from chainstay.clients.mcp.rounds import in_rounds
+from chainstay.clients.mcp.session_check import SessionCheck
 from chainstay.clients.mcp.slots import Slots
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError
 
-PROBE_SECONDS = 5.0
-CHECK_SECONDS = 2.0
 CLOSE_SECONDS = 1.0
-# Statuses that say nothing about which protocol a server speaks.
-_NO_VERDICT = (401, 429, 502, 503, 504)
 # The protocol has a client try the older SSE transport when `initialize` gets one of these.
 _TRY_SSE = (400, 404, 405)
-_CLIENT = {"name": "chainstay", "version": version("chainstay")}
-_CAPABILITIES: Json = {"elicitation": {"form": {}}}
-_ENVELOPE = {
-    PROTOCOL_VERSION_META_KEY: LATEST_MODERN_VERSION,
-    CLIENT_INFO_META_KEY: _CLIENT,
-    CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES,
-}
-_TASKS = "io.modelcontextprotocol/tasks"
-_WITH_TASKS: Json = {CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES | {"extensions": {_TASKS: {}}}}
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
 
 # Their failures reach us as exceptions, and their log lines quote whole URLs.
@@ -71,26 +44,19 @@ for _name in ("mcp", "httpx2", "httpcore2"):
 
 
 class Connection:
-    """Uses the SDK's transports and dispatcher without its typed client, which drops keys and resends calls."""
-
     def __init__(self, endpoint: Endpoint, slots: Slots, credentials: Credentials, *, shared: bool) -> None:
         self.endpoint = endpoint
         self.shared = shared
         self.usable = True  # From the start, so that callers share one attempt to connect.
         self.connected = False
-        self.modern = False
         self.tool_changes = 0
-        self.offers_tasks = False
-        """The server has said that its tools may run as tasks."""
         self.tasks = OpenTasks()
         self._credentials = credentials
         self._replies = Replies()
-        self._link = self._new_link(endpoint.transport)
-        self._check: asyncio.Task[None] | None = None
-        self._ignores_ping = False
-        self.session_gone = False
+        self._transport = self._new_transport(endpoint.transport)
+        self.peer = Peer(endpoint, self._replies)
+        self.session_check = SessionCheck(self.peer, self._retire)
         self._requests_received = 0
-        self._version: str | None = None
         self._calls = OpenCalls()
         self._busy = 0
         self._last_used = time.monotonic()
@@ -104,12 +70,12 @@ class Connection:
 
     @property
     def stateless(self) -> bool:
-        return self.modern or not self._link.has_session
+        return self.peer.modern or not self._transport.has_session
 
     @property
     def holds_state(self) -> bool:
         """What the server remembers may be known only to this session or process."""
-        return not self.stateless or isinstance(self._link, Child)
+        return not self.stateless or isinstance(self._transport, Child)
 
     @property
     def idle_since(self) -> float | None:
@@ -147,13 +113,13 @@ class Connection:
         async def send(delivery: Delivery, carried: Json) -> Json:
             received = self._requests_received
             try:
-                return await self._send(delivery, method, params | carried, headers)
+                return await self.peer.send(delivery, method, params | carried, headers)
             except Exception as error:
                 # A tool that asked us for something may fail with the very code that we refused it with.
                 delivery.began |= self._requests_received != received
                 cause = unwrapped(error)
                 if isinstance(cause, StatusError) and cause.may_be_lost_session and not cause.is_lost_session:
-                    cause.session_gone = await self._is_session_gone()
+                    cause.session_gone = await self.session_check.is_gone()
                 raise self._explain(cause, delivery) from None
 
         def new_delivery() -> Delivery:
@@ -161,9 +127,9 @@ class Connection:
 
         self._busy += 1
         try:
-            if resume and ("call" in resume[0] or not self.modern):
+            if resume and ("call" in resume[0] or not self.peer.modern):
                 return await self._calls.resume(self.endpoint, resume, on_progress)
-            if self.modern:
+            if self.peer.modern:
                 return await in_rounds(
                     self.endpoint,
                     lambda carried: send(new_delivery(), carried),
@@ -171,7 +137,7 @@ class Connection:
                     repeatable=read_only or repeatable,
                 )
             # A 400 after a write proves nothing, so a lost session has to be found before the write is sent.
-            if not read_only and self._link.may_have_lost_session and await self._is_session_gone():
+            if not read_only and self._transport.may_have_lost_session and await self.session_check.is_gone():
                 raise ExpiredError("connection", f"{self.endpoint} has lost the session.")
             delivery = new_delivery()
             if method not in NAME_BEARING_METHODS:  # Only those can lead to a question.
@@ -183,79 +149,29 @@ class Connection:
         finally:
             self._busy -= 1
             self.touch()
-            # Each call on an expired session must get its own refusal, or its outcome would be unknown.
-            if not self.usable and not self._busy:
-                self.close()
+            if not self.usable:
+                self._retire()
 
-    async def _is_session_gone(self) -> bool:
-        """Asks the server. The calls that wonder at the same time share one answer."""
-        if not self.session_gone:
-            if self._check is None or self._check.done():
-                self._check = asyncio.create_task(self._check_session(), context=contextvars.Context())
-            await asyncio.shield(self._check)
-        return self.session_gone
-
-    async def _check_session(self) -> None:
-        """A listing confirms a refused ping, since some servers refuse or ignore every ping."""
-        for method in ("tools/list",) if self._ignores_ping else ("ping", "tools/list"):
-            try:
-                async with asyncio.timeout(CHECK_SECONDS):
-                    await self._send(Delivery(), method, {})
-                return
-            except Exception as error:
-                self._ignores_ping |= isinstance(error, TimeoutError)
-                cause = unwrapped(error)
-                if not (isinstance(cause, StatusError) and cause.may_be_lost_session):
-                    return
-        self.session_gone, self.usable = True, False
+    def _retire(self) -> None:
+        """Each call on an expired session must get its own refusal, or its outcome would be unknown."""
+        self.usable = False
         if not self._busy:
             self.close()
 
-    async def _send(
-        self, delivery: Delivery, method: str, params: Json, extra: Mapping[str, str] | None = None
-    ) -> Json:
-        headers = {MCP_PROTOCOL_VERSION_HEADER: self._version} if self._version else {}
-        if self.modern:
-            # Here the server chooses whether a call is a task, so `task` only says that it may be.
-            about_task = method.startswith("tasks/")
-            envelope = _ENVELOPE | _WITH_TASKS if about_task or "task" in params else _ENVELOPE
-            params = params | {"_meta": params.get("_meta", {}) | envelope}
-            params.pop("task", None)
-            headers |= {MCP_METHOD_HEADER: method, **(extra or {})}
-            if key := "taskId" if about_task else NAME_BEARING_METHODS.get(method):
-                headers[MCP_NAME_HEADER] = encode_header_value(params[key])
-        options: Any = {"headers": headers, "cancel_on_abandon": self.connected}
-        if delivery.on_progress:
-            options["on_progress"] = delivery.report
-        token = current.set(delivery)
-        try:
-            with self._replies.expecting(delivery):
-                options["request_id"] = delivery.id
-                await self._dispatcher.send_raw_request(method, params, options)
-        except BaseException as error:
-            if not (isinstance(error, MCPError) and isinstance(delivery.reply, RpcError)):
-                delivery.abandon()  # The SDK might still send it, after we have said that it did not run.
-                raise
-        finally:
-            current.reset(token)
-        if isinstance(delivery.reply, dict):
-            return delivery.reply
-        raise delivery.reply or UnreadableError("it is empty")
-
-    def _new_link(self, transport: str) -> Child | Remote:
-        if transport == "stdio":
+    def _new_transport(self, kind: str) -> Child | Remote:
+        if kind == "stdio":
             return Child(self.endpoint, self._replies)
         try:
-            return Remote(self.endpoint, self._credentials, self._replies, legacy=transport == "sse")
+            return Remote(self.endpoint, self._credentials, self._replies, legacy=kind == "sse")
         except ChainstayError as error:
             raise not_run(error) from None
 
     def _explain(self, error: BaseException, delivery: Delivery | None = None) -> ChainstayError:
         lost = isinstance(error, ConnectionClosedError | TimeoutError)
         failure = translate(self.endpoint, error, delivery)
-        if lost and isinstance(self._link, Child):
+        if lost and isinstance(self._transport, Child):
             self.usable = False
-            return type(failure)(failure.code, failure.message + self._link.last_words())
+            return type(failure)(failure.code, failure.message + self._transport.last_words())
         return failure
 
     async def _own(self, slots: Slots) -> None:
@@ -272,9 +188,9 @@ class Connection:
                     raise
                 finally:
                     self._finish()
-                    if isinstance(self._link, Child):  # A process keeps its slot until it is gone.
+                    if isinstance(self._transport, Child):  # A process keeps its slot until it is gone.
                         with anyio.move_on_after(10, shield=True):
-                            await self._link.ended()
+                            await self._transport.ended()
 
     def _finish(self) -> None:
         self.usable = False
@@ -283,11 +199,13 @@ class Connection:
 
     async def _serve(self, *, probe: bool) -> None:
         failure: Exception | None = None
-        async with self._link.open() as (read, write), anyio.create_task_group() as tasks:
-            self._dispatcher = JSONRPCDispatcher[TransportContext](read, write)
+        async with self._transport.open() as (read, write), anyio.create_task_group() as tasks:
+            self.peer.dispatcher = JSONRPCDispatcher(read, write)
             await tasks.start(self._dispatch)
             try:
-                await self._negotiate(probe)
+                await self.peer.negotiate(probe=probe)
+                if isinstance(self._transport, Remote):
+                    await self._transport.listening()
             except Exception as error:
                 failure = error
             else:
@@ -298,12 +216,12 @@ class Connection:
                 self._settled.set()
                 await self._stop.wait()
             tasks.cancel_scope.cancel()
-        if isinstance(failure, ConnectionClosedError) and self.modern and isinstance(self._link, Child):
+        if isinstance(failure, ConnectionClosedError) and self.peer.modern and isinstance(self._transport, Child):
             # Some older servers crash on any first request but `initialize`.
-            self._link = self._new_link("stdio")
+            self._transport = self._new_transport("stdio")
             await self._serve(probe=False)
-        elif failure and probe and not self._link.has_session and _suggests_sse(unwrapped(failure)):
-            self._link = self._new_link("sse")
+        elif failure and probe and not self._transport.has_session and _suggests_sse(unwrapped(failure)):
+            self._transport = self._new_transport("sse")
             try:
                 await self._serve(probe=False)
             except Exception as error:
@@ -315,63 +233,17 @@ class Connection:
 
     async def _dispatch(self, *, task_status: anyio.abc.TaskStatus[None]) -> None:
         try:
-            await self._dispatcher.run(self._on_request, self._on_notify, task_status=task_status)
+            await self.peer.dispatcher.run(self._on_request, self._on_notify, task_status=task_status)
         finally:
             if self.connected:
                 self.close()
-
-    async def _negotiate(self, probe: bool) -> None:
-        patience = PROBE_SECONDS if isinstance(self._link, Child) else math.inf  # Over stdio, some just ignore it.
-        if probe and await self._discover(min(patience, self.endpoint.timeout / 2)):
-            return
-        self.modern, self._version = False, None
-        params = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
-        try:
-            result = await self._send(Delivery(), "initialize", params)
-        except RpcError as error:
-            # A server that was slow to start has by now taken the probe, and with it the newer protocol.
-            if error.code == UNSUPPORTED_PROTOCOL_VERSION and await self._discover(math.inf):
-                return
-            raise
-        self.offers_tasks = _at(result, "capabilities", "tasks", "requests", "tools", "call") is not None
-        self._version = result.get("protocolVersion") or LATEST_HANDSHAKE_VERSION
-        if self._version not in HANDSHAKE_PROTOCOL_VERSIONS:
-            raise ChainstayError(
-                "connection", f"{self.endpoint} speaks MCP version {self._version!r}, which Chainstay does not know."
-            )
-        headers = {MCP_PROTOCOL_VERSION_HEADER: self._version}
-        await self._dispatcher.notify("notifications/initialized", None, {"headers": headers})
-        if isinstance(self._link, Remote):
-            await self._link.listening()
-
-    async def _discover(self, seconds: float) -> bool:
-        """Whether the server speaks the stateless protocol. Older ones refuse the question in many ways."""
-        self.modern, self._version = True, LATEST_MODERN_VERSION
-        with anyio.move_on_after(seconds):
-            try:
-                result = await self._send(Delivery(), "server/discover", {})
-            except SseServerError:
-                raise
-            except (RpcError, UnreadableError):
-                pass
-            except WireError as error:
-                refused = isinstance(error.reason, StatusError) and error.reason.status not in _NO_VERDICT
-                if not (refused or isinstance(error.reason, UnreadableError)):
-                    raise
-            except MCPError as error:
-                if isinstance(error, ConnectionClosedError) and isinstance(self._link, Child):
-                    raise
-            else:
-                self.offers_tasks = _at(result, "capabilities", "extensions", _TASKS) is not None
-                return LATEST_MODERN_VERSION in (result.get("supportedVersions") or ())
-        return False
 
     async def _on_request(self, _: object, method: str, params: Mapping[str, Any] | None) -> Json:
         if method == "ping":
             return {}
         self._requests_received += 1
         if method == "elicitation/create":
-            if isinstance(task_id := _at(params, "_meta", _RELATED_TASK, "taskId"), str):
+            if isinstance(task_id := at(params, "_meta", _RELATED_TASK, "taskId"), str):
                 return await self.tasks.of(task_id).ask(params or {})
             return await self._calls.ask(params or {})
         raise MCPError(METHOD_NOT_FOUND, "Method not found")
@@ -379,12 +251,6 @@ class Connection:
     async def _on_notify(self, _: object, method: str, params: object) -> None:
         if method == "notifications/tools/list_changed":
             self.tool_changes += 1
-
-
-def _at(value: Any, *path: str) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, Mapping) else None
-    return value
 
 
 def _suggests_sse(error: BaseException) -> bool:

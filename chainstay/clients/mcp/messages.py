@@ -77,6 +77,13 @@ def reply_id(data: bytes) -> int | None:
     return int(found[1] or found[2]) if found else None
 
 
+def at(value: Any, *path: str) -> Any:
+    """None where a server has left out any part of the path, or put something else than an object there."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
 def whole_number(value: Any) -> int | None:
     """Ids and error codes also come as "7" and as 7.0."""
     if type(value) is int:

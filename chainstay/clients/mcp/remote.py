@@ -37,7 +37,7 @@ _EVENTS = "text/event-stream"
 
 
 class Remote(httpx2.AsyncClient):
-    """The link to a server at a URL."""
+    """The transport to a server at a URL."""
 
     def __init__(self, endpoint: Endpoint, credentials: Credentials, replies: Replies, *, legacy: bool) -> None:
         self._endpoint = endpoint

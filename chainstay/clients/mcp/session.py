@@ -131,8 +131,8 @@ class Session:
     async def may_be_task(self, name: str) -> bool:
         """A stateless server chooses for each call, so any of its tools may be."""
         connection = await self.open()
-        if connection.modern or not connection.offers_tasks:
-            return connection.offers_tasks
+        if connection.peer.modern or not connection.peer.offers_tasks:
+            return connection.peer.offers_tasks
         execution = (await self.tools()).get(name, {}).get("execution")
         return isinstance(execution, dict) and execution.get("taskSupport") in ("optional", "required")
 
@@ -180,10 +180,10 @@ class Session:
 
         async def send() -> Json:
             nonlocal connection
-            offer = as_task and ((await self.open()).modern or await self.may_be_task(params["name"]))
+            offer = as_task and ((await self.open()).peer.modern or await self.may_be_task(params["name"]))
             task: Json = {"task": {}} if offer else {}
             connection, headers = await self.open(), None
-            if method == "tools/call" and connection.modern and self.endpoint.url:
+            if method == "tools/call" and connection.peer.modern and self.endpoint.url:
                 # Such a server may want some arguments repeated as headers, which only its listing tells.
                 if self._listed is None or self._listed[0] is not connection:
                     await self.tools()
@@ -202,7 +202,7 @@ class Session:
         except ExpiredError:
             pass
         except NoAnswerError:
-            if not (read_only and connection and connection.session_gone):
+            if not (read_only and connection and connection.session_check.gone):
                 raise
         return await send()
 

@@ -63,7 +63,7 @@ async def poll(connection: "Connection", task_id: str, resume: Resume | None) ->
         polled = Polled(_interval(status), excerpt(str(status.get("statusMessage") or "")))
         if status.get("status") == "cancelled":
             polled.failure = UnprovenError("tool_error", f"{connection.endpoint} says that the task was cancelled.")
-        elif connection.modern:
+        elif connection.peer.modern:
             await _read_status(connection, task_id, status, resume, polled)
         else:
             await _fetch_outcome(connection, task_id, status, resume, polled)
