@@ -132,8 +132,11 @@ class CallContext:
 
     @property
     def answer(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """The state of a server's question, and the person's answer."""
-        return (self._entry["resume"], self._entry["answer"]) if "answer" in self._entry else None
+        """The state of a server's question, and the person's answer. With `resend`, the call is to begin again."""
+        entry = self._entry
+        if "answer" not in entry:
+            return None
+        return entry["resume"] | ({"resend": True} if entry.get("resend") else {}), entry["answer"]
 
     # The worker
 

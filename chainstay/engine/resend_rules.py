@@ -11,7 +11,7 @@ from chainstay.engine.call import Call, CallContext
 from chainstay.engine.metrics import record_tokens
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.write_ledger import Event, move
-from chainstay.errors import ChainstayError, NoAnswerError, QuestionError, TransientError, UnprovenError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, QuestionError, TransientError, UnprovenError
 from chainstay.flow.step import CallStep
 from chainstay.json_values import follow, loads, shorten
 from chainstay.notation import notations_in
@@ -98,6 +98,9 @@ class ResendRules:
             self.in_doubt(entry, error.code, error.message, crashed=False)
         elif attempts < self._step.retry.attempts and self._may_pass(error):
             move(entry, "prove_unsent" if sent and not unproven else "repeat")
+            if not isinstance(error, NotRunError):  # Or the call still waits at the server for this answer.
+                entry.pop("answer", None)
+                entry.pop("resume", None)
             self._back_off(entry, error.code, error.message, getattr(error, "retry_after", None) or 0)
             await self._once.release(entry)
         else:
@@ -175,6 +178,7 @@ class ResendRules:
     def question(self, entry: Entry, question: QuestionError) -> None:
         entry["resume"] = question.state
         entry.pop("answer", None)
+        entry.pop("resend", None)
         ask = {"message": self._secrets.redact(question.message), "answer_schema": question.schema}
         waits.park(self._batch, entry, "ask_question", ask)
 
@@ -209,7 +213,6 @@ class ResendRules:
 
     def _back_off(self, entry: Entry, code: str, message: str, at_least: float) -> None:
         entry["due"] = self._shared.now() + max(at_least, self._step.retry.interval(entry["attempts"]))
-        entry.pop("answer", None)
         self.retrying = Failure(code=code, message=shorten(self._secrets.redact(message), 1000))
         took = entry.pop("seconds", 0)
         said = shorten(self.retrying.message, 300)

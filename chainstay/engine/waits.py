@@ -57,7 +57,6 @@ def _apply(entry: Entry, decision: Decision) -> None:
         entry["approved"] = entry["digest"]
         move(entry, "decide")
     elif decision.action == "retry":
-        entry.pop("answer", None)
         entry["resend"] = True
         move(entry, "decide")
     elif decision.action == "deny":

@@ -113,7 +113,14 @@ def written(entry: Entry) -> Written:
 def _in_doubt(entry: Entry) -> bool:
     unsettled = entry["state"] in ("confirming", "doubt") or (entry["state"] == "sending" and entry["unsafe"])
     unsettled |= "task" in entry and entry["write"]
+    unsettled |= _stopped_at_question(entry)
     return unsettled or entry.get("error", {}).get("code") == "outcome_unknown"
+
+
+def _stopped_at_question(entry: Entry) -> bool:
+    """A tool may act before it asks, so from then on only its own refusal shows that the write was not made."""
+    asked = "resume" in entry and entry["unsafe"] and not entry["resume"].get("not_entered")
+    return asked and entry.get("error", {}).get("code") != "tool_error"
 
 
 def carried_over(old: Entry, index: int, options: Options, *, redo: bool, can_confirm: bool) -> Entry | None:
@@ -130,7 +137,10 @@ def carried_over(old: Entry, index: int, options: Options, *, redo: bool, can_co
         return same | Entry(i=index, state="new", write=verdict is not Written.NO)
     if verdict is Written.MAYBE and not _in_doubt(old):
         return same | Entry(i=index, state="new", torn=True)
-    return _unsettled_write(old, same, options, verdict, can_confirm=can_confirm)
+    carried = _unsettled_write(old, same, options, verdict, can_confirm=can_confirm)
+    if carried.get("resend") and "answer" in old and not redo:
+        carried.update({"resume": old["resume"], "answer": old["answer"]})
+    return carried
 
 
 def _unsettled_write(old: Entry, same: Entry, options: Options, verdict: Written, *, can_confirm: bool) -> Entry:

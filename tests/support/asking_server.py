@@ -42,13 +42,13 @@ def create_sized(region: Annotated[Answer, Resolve(region)], size: Annotated[Ans
 
 
 @server.tool()
-def reserve_then_ask(ctx: Context) -> str | types.InputRequiredResult:
-    if ctx.request_state is None:
+def reserve_then_ask(ctx: Context, key: str = "order:where") -> str | types.InputRequiredResult:
+    if key not in (ctx.input_responses or {}):
         note("reserve")
         asked = types.ElicitRequestFormParams(message="Which region?", requested_schema=Answer.model_json_schema())
-        requests = {"order:where": types.ElicitRequest(params=asked)}
+        requests = {key: types.ElicitRequest(params=asked)}
         return types.InputRequiredResult(input_requests=requests, request_state="reserved")
-    return ctx.input_responses["order:where"].content["text"]
+    return ctx.input_responses[key].content["text"]
 
 
 server.run()

@@ -128,7 +128,9 @@ class Connection:
         self._busy += 1
         try:
             if resume and ("call" in resume[0] or not self.peer.modern):
-                return await self._calls.resume(self.endpoint, resume, on_progress)
+                if not resume[0].get("resend"):
+                    return await self._calls.resume(self.endpoint, resume, on_progress)
+                resume = None
             if self.peer.modern:
                 return await in_rounds(
                     self.endpoint,

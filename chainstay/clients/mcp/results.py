@@ -59,7 +59,7 @@ def resource_result(result: Json) -> Json:
 
 def check_flagged(name: str, result: Json, *, read_only: bool) -> None:
     """Raises where `isError` is not the tool's plain refusal."""
-    said = _text(result) or as_text(result.get("structuredContent"))
+    said = text_of(result) or as_text(result.get("structuredContent"))
     message = f"{name} failed: {excerpt(said)}"
     if read_only and is_rate_limit(said, data=result.get("structuredContent")):
         raise NoAnswerError("rate_limited", message, retry_after=delay(said, result.get("structuredContent")))
@@ -70,10 +70,10 @@ def check_flagged(name: str, result: Json, *, read_only: bool) -> None:
 def output_problems(schema: Schema, result: Json) -> list[str]:
     """A server that declares an output schema may still give its output only as text."""
     structured = result.get("structuredContent")
-    return schema.problems(parsed_or_text(_text(result)) if structured is None else structured)
+    return schema.problems(parsed_or_text(text_of(result)) if structured is None else structured)
 
 
-def _text(result: Json) -> str:
+def text_of(result: Json) -> str:
     return "\n".join(block["text"] for block in result["content"] if block["type"] == "text")
 
 

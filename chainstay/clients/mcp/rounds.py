@@ -1,7 +1,8 @@
 """A call to a stateless server, which returns its questions and expects the call again with the answers.
 
 The server's `requestState` may have expired by the time a person answers. The call can then only begin again, which
-repeats whatever the tool did before it asked.
+repeats whatever the tool did before it asked. So a write begins again only on proof that its tool has not been entered,
+or once someone has had it sent again.
 """
 
 import asyncio
@@ -13,17 +14,15 @@ from mcp_types import INVALID_PARAMS
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.messages import Json
 from chainstay.clients.mcp.questions import Resume, filled, question_error, questions_in
-from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, QuestionError, UnprovenError
+from chainstay.clients.mcp.results import text_of, tool_result
+from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, UnprovenError
 
 SILENT_ROUND_SECONDS = 0.25
-# Python's SDK names a question after the resolver that asks it, as `module:function`. A bare module does not count,
+# Python's SDK names a question after the resolver that asks it, as `module:function`. A bare module is left out,
 # since a tool that asks by itself might well choose a name like `order:confirm`. `mcp run` imports as `server_module`.
 _RESOLVER = re.compile(r"(__main__|server_module|\w+(\.\w+)+):[\w.<>]+(#\d+)?")
-_BEGIN_AGAIN = (
-    "The server has forgotten this call, so it can only begin again, which repeats anything that the tool did before "
-    "it asked. Answer once more to allow that, or deny to stop. The question was:"
-)
-_NEW: Json = {"asked": {}, "answers": {}, "requestState": None, "given": [], "body_began": False}
+_PYTHON_SEAL = "v1."
+_NEW: Json = {"asked": {}, "answers": {}, "requestState": None, "given": []}
 """`given` holds each question that a person has answered, with its key and the answer."""
 
 
@@ -31,57 +30,83 @@ async def in_rounds(
     endpoint: Endpoint, send: Callable[[Json], Awaitable[Json]], resume: Resume | None, *, repeatable: bool
 ) -> Json:
     if resume is None:
-        return await _Rounds(endpoint, send, _NEW).run()
-    before, answer = resume
-    state = _answered(_NEW | {"body_began": not _by_resolvers(before["asked"])} | before, answer)
-    if "forgotten" not in state:
-        rounds = _Rounds(endpoint, send, state)
+        return await _Rounds(endpoint, send, repeatable).run(_NEW)
+    state = _answered(_NEW | resume[0], resume[1])
+    if not state.get("resend"):
+        rounds = _Rounds(endpoint, send, repeatable)
         try:
-            return await rounds.run()
+            return await rounds.run(state)
         except ChainstayError as error:
-            if rounds.under_way or not _is_forgotten(error):
+            if rounds.under_way or not _refuses_state(error):
                 raise
-    if state["body_began"] and not repeatable:
-        if answer["action"] != "accept":
-            raise UnprovenError("tool_error", f"{endpoint} forgot the call while its question waited.")
-        if "forgotten" not in state:
-            asked = question_error(next(iter(before["asked"].values())), before | {"forgotten": True})
-            raise QuestionError(f"{_BEGIN_AGAIN} {asked.message}", asked.schema, asked.state)
-    return await _Rounds(endpoint, send, _NEW, stored=state["given"]).run()
+        if not (repeatable or state.get("not_entered")):
+            raise UnprovenError(
+                "tool_error",
+                f"{endpoint} forgot the call while its question waited, and the tool may have acted before it asked. "
+                "If the call is sent again, the answer is given again too.",
+            )
+    return await _Rounds(endpoint, send, repeatable, stored=state["given"]).run(_NEW)
 
 
 class _Rounds:
     """Sends rounds until the call ends or needs a person. A `stored` answer serves the very same question once."""
 
     def __init__(
-        self, endpoint: Endpoint, send: Callable[[Json], Awaitable[Json]], state: Json, stored: list[Json] | None = None
+        self,
+        endpoint: Endpoint,
+        send: Callable[[Json], Awaitable[Json]],
+        repeatable: bool,
+        stored: list[Json] | None = None,
     ) -> None:
         self._endpoint = endpoint
         self._send = send
-        self._state = state
+        self._repeatable = repeatable
         self._stored = list(stored or ())
         self.under_way = False
 
-    async def run(self) -> Json:
-        state = self._state
+    async def run(self, state: Json) -> Json:
         while not state["asked"]:
-            result = await self._round(
-                {"inputResponses": state["answers"] or None, "requestState": state["requestState"]}
-            )
+            result = await self._round(state)
             if result.get("resultType") != "input_required":
                 return result
-            asked = questions_in(self._endpoint, result)
-            state = state | {"asked": asked, "answers": {}, "requestState": result.get("requestState")}
-            state["body_began"] |= not _by_resolvers(asked)
-            for key, question in asked.items():
-                if known := next((each for each in self._stored if each["asked"] == [key, question]), None):
-                    self._stored.remove(known)
-                    state = _answered(state, known["answer"], key)
-            if not asked:
+            state = self._after(state, result)
+            if not result.get("inputRequests"):
                 await asyncio.sleep(SILENT_ROUND_SECONDS)
+        if self.under_way and not (self._repeatable or "not_entered" in state) and _may_be_resolvers(state):
+            return await self._seek_proof(state)
         raise question_error(next(iter(state["asked"].values())), state)
 
-    async def _round(self, carried: Json) -> Json:
+    async def _seek_proof(self, state: Json) -> Json:
+        """Python's SDK enters a tool that has resolvers only once they have their answers, and it cannot ask after.
+
+        Nothing in a question shows who asks it. But the SDK turns an answer of the wrong kind away itself, naming the
+        resolver, and the state stays good. That has to be tried now, while the server still knows the call.
+        """
+        key = next(iter(state["asked"]))
+        result: Json = {"isError": True}
+        try:
+            result = await self._send({"requestState": state["requestState"], "inputResponses": {key: {"roots": []}}})
+        except ChainstayError as error:
+            if isinstance(error, NoAnswerError | UnprovenError):
+                raise
+        if result.get("resultType") == "input_required":
+            return await self.run(self._after(state, result) | {"not_entered": False})
+        if not (refusal := tool_result(result)).get("isError"):
+            return result  # It needed no answer after all.
+        proven = text_of(refusal).endswith(f"Resolver {key!r} received a non-elicitation response")
+        return await self.run(state | {"not_entered": proven})
+
+    def _after(self, state: Json, result: Json) -> Json:
+        asked = questions_in(self._endpoint, result)
+        state = state | {"asked": asked, "answers": {}, "requestState": result.get("requestState")}
+        for key, question in asked.items():
+            if known := next((each for each in self._stored if each["asked"] == [key, question]), None):
+                self._stored.remove(known)
+                state = _answered(state, known["answer"], key)
+        return state
+
+    async def _round(self, state: Json) -> Json:
+        carried = {"inputResponses": state["answers"] or None, "requestState": state["requestState"]}
         try:
             result = await self._send({key: value for key, value in carried.items() if value is not None})
         except (NotRunError, LoginNeededError) as error:
@@ -108,16 +133,11 @@ def _answered(state: Json, answer: Json, key: str | None = None) -> Json:
     }
 
 
-def _by_resolvers(asked: Json) -> bool:
-    """Python's SDK runs a tool's body only after its resolvers have their answers, and runs those anew each round.
-
-    So beginning such a call again repeats nothing that answering it would not.
-    """
-    return bool(asked) and all(map(_RESOLVER.fullmatch, asked))
+def _may_be_resolvers(state: Json) -> bool:
+    """Only says whether proof is worth seeking, so that other tools are never sent an answer of the wrong kind."""
+    return str(state["requestState"]).startswith(_PYTHON_SEAL) and all(map(_RESOLVER.fullmatch, state["asked"]))
 
 
-def _is_forgotten(error: ChainstayError) -> bool:
-    """The official SDKs check the state before the tool sees the round."""
-    details = error.details or {}
-    reason = details["data"].get("reason") if isinstance(details.get("data"), dict) else None
-    return details.get("rpc_code") == INVALID_PARAMS and reason == "invalid_request_state"
+def _refuses_state(error: ChainstayError) -> bool:
+    """The round was turned away before the tool saw it. The person's answer has been checked against its schema."""
+    return type(error) is ChainstayError and (error.details or {}).get("rpc_code") == INVALID_PARAMS
