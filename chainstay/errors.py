@@ -92,6 +92,10 @@ class TaskStartedError(Exception):
         self.task = task
 
 
+class TaskRequiredError(Exception):
+    """The server turned the call away, because it runs that tool only as a task."""
+
+
 def suggest(name: object, known: Iterable[object], noun: str) -> str:
     """A sentence that offers the nearest of the `known` names, and lists them."""
     names = list(dict.fromkeys(map(str, known)))

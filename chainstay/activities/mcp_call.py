@@ -36,7 +36,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
     call = await _prepare_tool(step, context)
     if step.confirm and call.write:
         look = step.model_copy(update={"tool": step.confirm.tool, "arguments": step.confirm.arguments})
-        call.confirm = await _prepare_tool(look, context, as_task=False)
+        call.confirm = await _prepare_tool(look, context, follows_tasks=False)
         if call.confirm.write:
             raise ChainstayError(
                 "blocked",
@@ -46,7 +46,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
     return call
 
 
-async def _prepare_tool(step: McpCall, context: CallContext, *, as_task: bool = True) -> Call:
+async def _prepare_tool(step: McpCall, context: CallContext, *, follows_tasks: bool = True) -> Call:
     name = await context.text(step.tool)
     connection = await context.connection(step.connection, name)
     rendered = await context.compute(_render_arguments, step.arguments)
@@ -61,6 +61,9 @@ async def _prepare_tool(step: McpCall, context: CallContext, *, as_task: bool = 
         tool, arguments, left_out = _fit(step, context, connection, await session.tools(refresh=True), name, rendered)
     write = not policy.is_read_only(connection.spec, tool)
     repeatable = write and policy.is_idempotent(connection.spec, tool)
+    # `confirm` can show that a plain call was not made, but never that a task is not still running.
+    plain = write and step.confirm is not None
+    as_task = await session.may_be_task(name, only_if_required=plain) if follows_tasks else None
 
     async def connect() -> None:
         nonlocal session
@@ -77,6 +80,7 @@ async def _prepare_tool(step: McpCall, context: CallContext, *, as_task: bool = 
         connect=connect,
         may_hide_errors=True,
         read_reply=lambda reply: _output(context, name, reply),
+        may_be_task=bool(as_task),
         left_out=left_out,
     )
 

@@ -64,6 +64,8 @@ class Call:
     """It goes to a server, which may answer with an error and not flag it."""
     read_reply: Callable[[dict[str, Any]], Any] | None = None
     """For a call that a server may run as a task: turns the tool's result into the step's output, as `send` would."""
+    may_be_task: bool = False
+    """If its answer is lost, it may be running as a task, which can take effect at any time."""
     confirm: "Call | None" = None
     """A read that shows whether this write was made, should its answer be lost."""
     delegated: bool = False

@@ -15,7 +15,14 @@ from chainstay.engine.resend_rules import ResendRules
 from chainstay.engine.sender import Sender, TableRow
 from chainstay.engine.tasks import Tasks
 from chainstay.engine.write_ledger import Written, move, written
-from chainstay.errors import ChainstayError, LoginNeededError, QuestionError, TaskStartedError, TransientError
+from chainstay.errors import (
+    ChainstayError,
+    LoginNeededError,
+    QuestionError,
+    TaskRequiredError,
+    TaskStartedError,
+    TransientError,
+)
 from chainstay.flow import rows
 from chainstay.flow.step import CallStep
 from chainstay.json_values import MISSING, digest, dumps, loads
@@ -321,6 +328,12 @@ class CallPipeline:
         except TaskStartedError as started:
             await self._tasks.started(row, call, started.task)
             return False
+        except TaskRequiredError:
+            move(entry, "prove_unsent" if call.write else "repeat")
+            entry["attempts"] -= 1
+            self._record(row)
+            await self._once.release(entry)
+            return None
         finally:
             entry["seconds"] = round(time.time() - entry["at"], 4)
         await self.rules.answered(entry, call, output, context)
@@ -340,7 +353,6 @@ class CallPipeline:
                 raise ChainstayError("blocked", "A guardrail asks about its tool.")
             if look.connect:
                 await look.connect()
-            await self._tasks.allow_for_unseen(entry, write, context)
             entry.setdefault("lands_by", entry.get("at", time.time()) + (self._sender.timeout(write) or 0))
             async with self._sender.place(look):
                 if not await self._sender.clear(row, look, None):

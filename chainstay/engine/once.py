@@ -95,7 +95,10 @@ class OnceKeys:
 
     async def claim(self, entry: Entry, record: KeyRecord | None, until: float) -> bool:
         """For a write. Others wait `until` then for its outcome."""
-        return await once_keys.swap(self._blobs, entry["once"], record, self._record(entry, record) | {"until": until})
+        claimed = self._record(entry, record) | {"until": until}
+        if entry["lands_by"] == ANY_TIME:
+            claimed["task"] = False
+        return await once_keys.swap(self._blobs, entry["once"], record, claimed)
 
     async def note_task(self, entry: Entry, *, running: bool) -> None:
         """A task outlasts the claim's `until`, so others wait for as long as its run follows it."""

@@ -16,7 +16,7 @@ from chainstay.engine.write_ledger import move
 from chainstay.errors import ChainstayError, NoAnswerError
 from chainstay.json_values import MISSING
 from chainstay.protocol.interrupts import BatchOverError
-from chainstay.storage.entries import Entry
+from chainstay.storage.entries import ANY_TIME, Entry
 from chainstay.storage.once_keys import KeyRecord
 
 _UNTIMED_SECONDS = 300.0
@@ -61,14 +61,15 @@ class Sender:
         if not call.write:
             return not call.connection or await self._limits.depart(call.connection)
         entry["at"] = time.time()
-        entry["lands_by"] = entry["at"] + (self.timeout(call) or _UNTIMED_SECONDS) + self._leeway
+        answered_by = entry["at"] + (self.timeout(call) or _UNTIMED_SECONDS) + self._leeway
+        entry["lands_by"] = ANY_TIME if call.may_be_task else answered_by
         move(entry, "announce")
         shared.journal.add(row.page, entry)
         cleared = False
         try:
             await shared.journal.commit()
             cleared = (
-                ("once" not in entry or not entry["unsafe"] or await self._once.claim(entry, key, entry["lands_by"]))
+                ("once" not in entry or not entry["unsafe"] or await self._once.claim(entry, key, answered_by))
                 and (not call.connection or await self._limits.depart(call.connection))
                 and self._is_on_time(entry, call)
             )

@@ -121,13 +121,6 @@ class Tasks:
                 await self._once.release(entry)
             self._record(row)
 
-    async def allow_for_unseen(self, entry: Entry, call: Call, context: CallContext) -> None:
-        """The answer that a write lost may have been a task's id, and that task could take effect at any time."""
-        session = call.connection and await context.session(call.connection)
-        # The stand-in for a server in a flow's tests has no tasks.
-        if session and hasattr(session, "may_be_task") and await session.may_be_task(call.request["tool"]):
-            entry["lands_by"] = ANY_TIME
-
     async def _reach(self, entry: Entry, context: CallContext) -> tuple[Call, "Session"]:
         """The call is prepared only for its connection, and is not sent."""
         task, call = entry["task"], await self._prepare(self._shared.step, context)
@@ -140,9 +133,8 @@ class Tasks:
 
     async def _ask(self, row: TableRow, call: Call, session: "Session", context: CallContext) -> "Polled | None":
         """A poll is a read, which waits its turn like any other. None if it must be prepared again."""
-        task_id = row.entry["task"]["id"]
         look = Call(
-            lambda: session.poll_task(task_id, context.answer),
+            lambda: session.poll_task(row.entry["task"], context.answer),
             {},
             write=False,
             audited=False,
@@ -197,7 +189,7 @@ class Tasks:
     async def _send_cancel(self, entry: Entry, context: CallContext) -> bool:
         try:
             _, session = await self._reach(entry, context)
-            await session.cancel_task(entry["task"]["id"])
+            await session.cancel_task(entry["task"])
         except ChainstayError:
             return False
         return True

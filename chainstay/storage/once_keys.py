@@ -50,7 +50,7 @@ class KeyRecord(TypedDict, total=False):
     until: float
     """When others stop waiting for the call's outcome, and take it to be unknown."""
     task: bool
-    """Present if the call became a task, and true while its run follows that."""
+    """Present if the call may have become a task, and true while its run follows that."""
     journal: str
     """For a sub-flow or agent, where its own calls are recorded."""
     generation: int

@@ -88,6 +88,9 @@ class _Server:
     async def tools(self, refresh: bool = False) -> dict[str, Json]:
         return self.listing
 
+    async def may_be_task(self, name: str, **_: Any) -> bool:
+        return False
+
     async def call_tool(self, name: str, arguments: Json, **_: Any) -> Json:
         self._calls.append(FakeCall(self._name, name, arguments))
         try:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from chainstay.clients.mcp.peer import Peer
 from chainstay.engine import tasks
 from chainstay.errors import NoAnswerError
 from tests.support import npm, pypi
@@ -113,6 +114,37 @@ async def test_a_task_that_ended_with_its_workers_session_is_in_doubt(idle_proje
         error = (await project.wait(run.id)).error
         assert (error.code, "no longer knows the call's task" in error.message) == ("outcome_unknown", True)
         assert (await project.retry(run.id)).error.code == "outcome_unknown"
+
+
+@pytest.mark.parametrize("end", ["kill", "terminate"])
+async def test_a_handshake_servers_task_and_its_question_outlast_the_worker(idle_project, end):
+    project = idle_project
+    with npm.everything() as web:
+        project.connections({"acme": {"url": web.url, "writes": "allow"}})
+        worker = project.spawn_worker()
+        asked = await project.run(flow(None, call("a", RESEARCH, topic="python", ambiguous=True)))
+        getattr(worker, end)()
+        await asyncio.to_thread(worker.wait)
+        async with project.worker():
+            record = await project.decide(asked.id, "answer", value={"interpretation": "snake"})
+    assert record.output["result"].startswith("# Research Report: python (snake)"), record
+    assert record.steps["a"].attempts == 1
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["server stays", "server restarts"])
+async def test_a_handshake_servers_task_is_picked_up_in_its_session(idle_project, slow_polls, restarts):
+    project = idle_project
+    with npm.everything() as web:
+        project.connections({"acme": {"url": web.url, "writes": "allow"}})
+        async with project.worker():
+            run = await project.start(flow(None, call("a", RESEARCH, topic="tides")))
+            await on_a_timer(project, run)
+        if restarts:
+            await asyncio.to_thread(web.restart)
+        async with project.worker():
+            record = await project.wait(run.id)
+    assert await outcomes(project, run) == ["outcome_unknown" if restarts else "succeeded"]
+    assert "no longer knows" in record.error.message if restarts else "tides" in record.output["result"]
 
 
 async def test_cancel_reaches_a_task_in_a_deployed_workers_session(idle_project):
@@ -309,6 +341,28 @@ async def test_confirm_does_not_resend_a_write_whose_tasks_id_was_lost(project, 
     error = (await project.run(flow(server, call("a", "build", id="1") | {"confirm": confirm, "timeout": 2}))).error
     assert (error.code, "may still be running" in error.message) == ("outcome_unknown", True)
     assert await until(server.ledger) == ["start 1"]
+
+
+async def test_confirm_resends_a_write_that_the_server_need_not_run_as_a_task(project, server, monkeypatch):
+    lost, send = iter([True]), Peer.send
+
+    async def lose_the_first(self, delivery, method, params, *rest):
+        if params.get("name") == "save" and next(lost, False):
+            raise NoAnswerError("connection", "The connection ended.")
+        return await send(self, delivery, method, params, *rest)
+
+    monkeypatch.setattr(Peer, "send", lose_the_first)
+    confirm = {"tool": "find", "arguments": {"id": "1"}, "found": "{{ result.found }}"}
+    record = await project.run(flow(server, call("a", "save", id="1") | {"confirm": confirm, "timeout": 2}))
+    assert (record.output["result"], record.steps["a"].attempts, server.ledger()) == ({"saved": "1"}, 2, ["save 1"])
+
+
+async def test_a_write_with_confirm_is_a_task_where_the_server_requires_it(project, server):
+    server.finish()
+    confirm = {"tool": "find", "arguments": {"id": "{{ row.id }}"}, "found": "{{ result.found }}"}
+    step = each("a", "build", confirm=confirm, once="{{ row.id }}", retry={"attempts": 1})
+    record = await project.run(flow(server, step), rows=ids(3))
+    assert (record.output["succeeded"], sorted(server.ledger("start"))) == (3, ["start 0", "start 1", "start 2"])
 
 
 async def test_a_task_that_could_not_be_followed_is_picked_up_by_a_retry(project, server):

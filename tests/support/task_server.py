@@ -55,6 +55,12 @@ def find(id: str) -> dict:
     return {"found": False}
 
 
+@server.tool(task=True)
+async def save(id: str) -> dict:
+    note(f"save {id}")
+    return {"saved": id}
+
+
 @server.tool(task=TASK)
 async def deploy(ctx: Context) -> dict | types.InputRequiredResult:
     if not ctx.input_responses:

@@ -37,6 +37,7 @@ class Child:
     """The transport to a server that we start. It is also the stream that the SDK writes to."""
 
     has_session = True
+    session_id = None
     may_have_lost_session = False
 
     def __init__(self, endpoint: Endpoint, replies: Replies) -> None:

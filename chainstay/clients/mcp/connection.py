@@ -11,7 +11,6 @@ from typing import Any
 import anyio
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.inbound import NAME_BEARING_METHODS
-from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp_types import CONNECTION_CLOSED, METHOD_NOT_FOUND
 
 from chainstay.clients.mcp.child import Child
@@ -52,7 +51,7 @@ class Connection:
         self.tool_changes = 0
         self.tasks = OpenTasks()
         self._credentials = credentials
-        self._replies = Replies()
+        self._replies = Replies(rejoined=bool(endpoint.rejoins))
         self._transport = self._new_transport(endpoint.transport)
         self.peer = Peer(endpoint, self._replies)
         self.session_check = SessionCheck(self.peer, self._retire)
@@ -86,6 +85,12 @@ class Connection:
     def has_question(self) -> bool:
         return self._calls.waiting or (self.holds_state and self.tasks.waiting)
 
+    @property
+    def session(self) -> list[str] | None:
+        """What lets another connection go on in this one's session."""
+        session_id, version = self._transport.session_id, self.peer.version
+        return [session_id, version] if session_id and version and not self.peer.modern else None
+
     def touch(self) -> None:
         self._last_used = time.monotonic()
 
@@ -96,6 +101,8 @@ class Connection:
 
     def close(self) -> None:
         self.usable = False
+        if self.tasks and self.session and isinstance(self._transport, Remote):
+            self._transport.silent = True  # Another worker, or a retry, picks the tasks up there.
         self._stop.set()
         self._scope.deadline = min(self._scope.deadline, anyio.current_time() + CLOSE_SECONDS * self.connected)
 
@@ -202,7 +209,7 @@ class Connection:
     async def _serve(self, *, probe: bool) -> None:
         failure: Exception | None = None
         async with self._transport.open() as (read, write), anyio.create_task_group() as tasks:
-            self.peer.dispatcher = JSONRPCDispatcher(read, write)
+            self.peer.attach(read, write)
             await tasks.start(self._dispatch)
             try:
                 await self.peer.negotiate(probe=probe)
@@ -240,13 +247,13 @@ class Connection:
             if self.connected:
                 self.close()
 
-    async def _on_request(self, _: object, method: str, params: Mapping[str, Any] | None) -> Json:
+    async def _on_request(self, request: Any, method: str, params: Mapping[str, Any] | None) -> Json:
         if method == "ping":
             return {}
         self._requests_received += 1
         if method == "elicitation/create":
             if isinstance(task_id := at(params, "_meta", _RELATED_TASK, "taskId"), str):
-                return await self.tasks.of(task_id).ask(params or {})
+                return await self.tasks.of(task_id).ask(params or {}, request.request_id)
             return await self._calls.ask(params or {})
         raise MCPError(METHOD_NOT_FOUND, "Method not found")
 

@@ -32,6 +32,8 @@ class Endpoint:
     cwd: str | None = None
     timeout: float = 30.0
     max_sessions: int = 16
+    rejoins: tuple[str, str] | None = None
+    """The id and protocol version of a session that an earlier connection opened, to go on in that one."""
 
     @property
     def has_authorization(self) -> bool:

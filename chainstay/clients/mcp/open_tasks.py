@@ -19,6 +19,7 @@ _GRACE_SECONDS = 180.0
 @dataclass
 class Question:
     params: Mapping[str, Any]
+    request_id: int | str
     reply: asyncio.Future[Json]
     key: str = field(default_factory=lambda: uuid4().hex)
 
@@ -38,9 +39,9 @@ class OpenTask:
         self.outcome = asyncio.create_task(request, context=contextvars.Context())
         self.outcome.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    async def ask(self, params: Mapping[str, Any]) -> Json:
+    async def ask(self, params: Mapping[str, Any], request_id: int | str) -> Json:
         """Answers the server's request, once a person has."""
-        question = Question(params, asyncio.get_running_loop().create_future())
+        question = Question(params, request_id, asyncio.get_running_loop().create_future())
         self._questions.append(question)
         self._asked.set()
         try:
@@ -75,6 +76,9 @@ class OpenTasks:
 
     def __init__(self) -> None:
         self._tasks: dict[str, OpenTask] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
 
     @property
     def at_work(self) -> bool:

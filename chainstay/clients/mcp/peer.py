@@ -15,12 +15,14 @@ from mcp.shared.inbound import (
     encode_header_value,
 )
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp.shared.message import SessionMessage
 from mcp.shared.transport_context import TransportContext
 from mcp_types import (
     CLIENT_CAPABILITIES_META_KEY,
     CLIENT_INFO_META_KEY,
     PROTOCOL_VERSION_META_KEY,
     UNSUPPORTED_PROTOCOL_VERSION,
+    JSONRPCResponse,
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
@@ -49,9 +51,6 @@ _WITH_TASKS: Json = _ENVELOPE | {CLIENT_CAPABILITIES_META_KEY: _CAPABILITIES | {
 class Peer:
     """Uses the SDK's dispatcher without its typed client, which drops keys and resends calls."""
 
-    dispatcher: JSONRPCDispatcher[TransportContext]
-    """That of the transport which is open."""
-
     def __init__(self, endpoint: Endpoint, replies: Replies) -> None:
         self._endpoint = endpoint
         self._replies = replies
@@ -59,6 +58,14 @@ class Peer:
         self.modern = False
         self.offers_tasks = False
         self._agreed = False
+
+    def attach(self, read: Any, write: Any) -> None:
+        """To the streams of a transport that has been opened."""
+        self.dispatcher, self._write = JSONRPCDispatcher[TransportContext](read, write), write
+
+    async def respond(self, request_id: int | str, result: Json) -> None:
+        """Answers a request that the server made of an earlier connection of the session."""
+        await self._write.send(SessionMessage(JSONRPCResponse(jsonrpc="2.0", id=request_id, result=result)))
 
     async def send(self, delivery: Delivery, method: str, params: Json, extra: Mapping[str, str] | None = None) -> Json:
         headers = {MCP_PROTOCOL_VERSION_HEADER: self.version} if self.version else {}
@@ -92,7 +99,9 @@ class Peer:
     async def negotiate(self, *, probe: bool) -> None:
         """With `probe`, the stateless protocol is tried first."""
         patience = PROBE_SECONDS if self._endpoint.command else math.inf  # Over stdio, some just ignore it.
-        if not (probe and await self._discover(min(patience, self._endpoint.timeout / 2))):
+        if self._endpoint.rejoins:
+            self.version = self._endpoint.rejoins[1]
+        elif not (probe and await self._discover(min(patience, self._endpoint.timeout / 2))):
             await self._shake_hands()
         self._agreed = True
 

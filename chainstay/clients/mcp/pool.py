@@ -83,7 +83,7 @@ class Pool:
             if owner is not None and endpoint.name not in self._losses.setdefault(owner, []):
                 self._losses[owner].append(endpoint.name)
 
-        return Session(endpoint, connect, on_loss)
+        return Session(endpoint, connect, on_loss, self.session)
 
     async def _sweep(self) -> None:
         while True:

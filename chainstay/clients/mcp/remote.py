@@ -49,13 +49,21 @@ class Remote(httpx2.AsyncClient):
         self._has_failed = False
         self._answered_at = 0.0
         self._legacy = legacy
-        self.has_session = legacy
+        self.session_id = endpoint.rejoins and endpoint.rejoins[0]
+        self.silent = False
+        """Nothing more is sent, so that closing ends neither the session nor the questions that are open in it."""
         _check_url(endpoint)
         super().__init__(
             headers=[(name.encode(), checked_header(name, value.strip()).encode()) for name, value in endpoint.headers],
             timeout=httpx2.Timeout(None, connect=endpoint.timeout),
             transport=Wire(),
         )
+        if self.session_id:
+            self.headers[MCP_SESSION_ID] = self.session_id
+
+    @property
+    def has_session(self) -> bool:
+        return self._legacy or self.session_id is not None
 
     @property
     def may_have_lost_session(self) -> bool:
@@ -80,7 +88,7 @@ class Remote(httpx2.AsyncClient):
 
     async def listening(self) -> None:
         """Give the session's event stream time to open. Until then, a server drops the questions that it asks there."""
-        if self.has_session:
+        if self.has_session and not self._endpoint.rejoins:
             with anyio.move_on_after(LISTEN_SECONDS):
                 await self._listening.wait()
 
@@ -92,6 +100,8 @@ class Remote(httpx2.AsyncClient):
             request.extensions["timeout"] = httpx2.Timeout(NOTIFY_SECONDS).as_dict()
         request.extensions["delivery"] = delivery
         try:
+            if self.silent:
+                raise httpx2.ConnectError("the connection has been closed")
             with delivery.until_abandoned():
                 response = await self._send_signed(request, options)
                 if response.is_redirect and next_request_within_origin(response):
@@ -135,7 +145,7 @@ class Remote(httpx2.AsyncClient):
                 body = await _read(response, ERROR_BODY_BYTES)
             in_session = self.has_session and response.request.method == "POST"
             raise StatusError(response, body, in_session=in_session)
-        self.has_session |= MCP_SESSION_ID in response.headers
+        self.session_id = self.session_id or response.headers.get(MCP_SESSION_ID)
         self._has_failed, self._answered_at = False, time.monotonic()
 
     async def _reply(self, response: httpx2.Response, delivery: Delivery) -> httpx2.Response:

@@ -1,5 +1,6 @@
 """Hands each reply to the request that waits for it."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -25,8 +26,9 @@ class Replies:
     The SDK would refuse replies that can be understood, and it gives its own failures the look of a server's errors.
     """
 
-    def __init__(self) -> None:
-        self._ids = count(1)
+    def __init__(self, *, rejoined: bool = False) -> None:
+        # A server routes replies by id, and may still owe one to an earlier connection of the session.
+        self._ids = count(secrets.randbelow(2**30) + 2**29 if rejoined else 1)
         self._waiting: dict[int | None, Delivery] = {}
 
     @contextmanager

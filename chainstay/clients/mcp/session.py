@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
@@ -16,10 +17,18 @@ from chainstay.clients.mcp.connection import Connection
 from chainstay.clients.mcp.delivery import OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import ExpiredError, not_run, translate
-from chainstay.clients.mcp.messages import Json, whole_number
+from chainstay.clients.mcp.messages import Json, at, whole_number
 from chainstay.clients.mcp.questions import Resume
 from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, resource_result, tool_result
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, TaskStartedError, TransientError, UnprovenError
+from chainstay.errors import (
+    ChainstayError,
+    NoAnswerError,
+    NotRunError,
+    TaskRequiredError,
+    TaskStartedError,
+    TransientError,
+    UnprovenError,
+)
 from chainstay.exact_json import tagged
 from chainstay.json_schema.schema import Schema
 
@@ -31,12 +40,20 @@ RELIST_SECONDS = 1.0
 
 
 class Session:
-    def __init__(self, endpoint: Endpoint, connect: Callable[[], Connection], on_loss: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        connect: Callable[[], Connection],
+        on_loss: Callable[[], None],
+        find: Callable[[Endpoint], Awaitable["Session"]],
+    ) -> None:
         self.endpoint = endpoint
         self.stateless = False
         self.connection: Connection | None = None
         self._connect = connect
         self._on_loss = on_loss
+        self._find = find
+        self._require_tasks: set[str] = set()
         self._closed = False
         self._tools: dict[str, Json] = {}
         self._header_maps: dict[str, dict[tuple[str, ...], str]] = {}
@@ -87,22 +104,34 @@ class Session:
         resume: Resume | None = None,
         read_only: bool = False,
         repeatable: bool = False,
-        as_task: bool = False,
+        as_task: bool | None = None,
     ) -> Json:
         """Unless `read_only`, the call is taken for a write, and is sent again only on proof that it did not run.
 
-        With `as_task`, it raises `TaskStartedError` if the server runs the tool as a task.
+        A caller that can follow a task says in `as_task` whether this call may become one. It then gets
+        `TaskStartedError` if it has, and `TaskRequiredError` if the server will run it in no other way.
         """
         params: Json = {"name": name, "arguments": arguments}
         if meta:
             params["_meta"] = meta
+        if as_task:
+            params["task"] = {}
         try:
             result = await self._request(
-                "tools/call", params, on_progress, resume, read_only=read_only, repeatable=repeatable, as_task=as_task
+                "tools/call",
+                params,
+                on_progress,
+                resume,
+                read_only=read_only,
+                repeatable=repeatable,
+                follows_tasks=as_task is not None,
             )
         except ChainstayError as error:
             if error.code in ("unknown_tool", "invalid_arguments"):
                 self._listed = None
+            if as_task is False and tasks.is_required(error):
+                self._require_tasks.add(name)
+                raise TaskRequiredError from None
             raise
         return await self.checked(name, result, read_only=read_only)
 
@@ -116,25 +145,35 @@ class Session:
             await self._check_output(name, result)
         return result
 
-    async def poll_task(self, task_id: str, resume: Resume | None) -> tasks.Polled:
-        return await self._in_time(tasks.poll(await self.open(), task_id, resume))
+    async def poll_task(self, task: Json, resume: Resume | None) -> tasks.Polled:
+        return await self._about(task, lambda connection: tasks.poll(connection, task["id"], resume))
 
-    async def cancel_task(self, task_id: str) -> None:
-        await self._in_time(tasks.cancel(await self.open(), task_id))
+    async def cancel_task(self, task: Json) -> None:
+        await self._about(task, lambda connection: tasks.cancel(connection, task["id"]))
 
-    async def _in_time(self, request: Awaitable[T]) -> T:
+    async def _about(self, task: Json, ask: Callable[[Connection], Awaitable[T]]) -> T:
+        """Asks in the session that started the task, for as long as the server keeps that, and then in this one."""
+        own = await self.open()
         try:
-            return await asyncio.wait_for(request, self.endpoint.timeout)
+            async with asyncio.timeout(self.endpoint.timeout):
+                if task["session"] not in (None, own.session):
+                    earlier = await (await self._find(replace(self.endpoint, rejoins=tuple(task["session"])))).open()
+                    try:
+                        return await ask(earlier)
+                    except TransientError as error:
+                        if not (isinstance(error, ExpiredError) or earlier.session_check.gone):
+                            raise
+                return await ask(own)
         except TimeoutError as error:
             raise translate(self.endpoint, error) from None
 
-    async def may_be_task(self, name: str) -> bool:
-        """A stateless server chooses for each call, so any of its tools may be."""
-        connection = await self.open()
-        if connection.peer.modern or not connection.peer.offers_tasks:
-            return connection.peer.offers_tasks
-        execution = (await self.tools()).get(name, {}).get("execution")
-        return isinstance(execution, dict) and execution.get("taskSupport") in ("optional", "required")
+    async def may_be_task(self, name: str, *, only_if_required: bool = False) -> bool:
+        """A stateless server does not list which tools run as tasks. It chooses for each call that allows one."""
+        peer = (await self.open()).peer
+        if peer.modern:
+            return name in self._require_tasks or (peer.offers_tasks and not only_if_required)
+        listed = await self.tools() if peer.offers_tasks else {}
+        return at(listed, name, "execution", "taskSupport") in ("optional", "required")
 
     async def read_resource(self, uri: str, *, resume: Resume | None = None) -> Json:
         return resource_result(await self._request("resources/read", {"uri": uri}, resume=resume))
@@ -169,7 +208,7 @@ class Session:
         *,
         read_only: bool = True,
         repeatable: bool = False,
-        as_task: bool = False,
+        follows_tasks: bool = False,
     ) -> Json:
         try:
             to_json(params)  # Inside the SDK, this failure would end the connection under every other call.
@@ -180,8 +219,6 @@ class Session:
 
         async def send() -> Json:
             nonlocal connection
-            offer = as_task and ((await self.open()).peer.modern or await self.may_be_task(params["name"]))
-            task: Json = {"task": {}} if offer else {}
             connection, headers = await self.open(), None
             if method == "tools/call" and connection.peer.modern and self.endpoint.url:
                 # Such a server may want some arguments repeated as headers, which only its listing tells.
@@ -190,9 +227,9 @@ class Session:
                     connection = await self.open()
                 headers = mcp_param_headers(self._header_maps.get(params["name"], {}), params["arguments"])
             result = await connection.request(
-                method, tagged(params | task), headers, on_progress, resume, read_only=read_only, repeatable=repeatable
+                method, tagged(params), headers, on_progress, resume, read_only=read_only, repeatable=repeatable
             )
-            if task and (started := tasks.started(connection, result)):
+            if follows_tasks and (started := tasks.started(connection, result)):
                 raise TaskStartedError(started)
             check_complete(self.endpoint, result)
             return result

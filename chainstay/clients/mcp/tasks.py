@@ -9,11 +9,12 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND
+from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, MISSING_REQUIRED_CLIENT_CAPABILITY
 
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import excerpt
-from chainstay.clients.mcp.messages import Json, RpcError, whole_number
+from chainstay.clients.mcp.messages import Json, RpcError, at, whole_number
+from chainstay.clients.mcp.peer import TASKS
 from chainstay.clients.mcp.questions import Resume, filled, question_error, questions_in
 from chainstay.errors import ChainstayError, LoginNeededError, QuestionError, TransientError, UnprovenError
 from chainstay.json_values import as_text
@@ -52,7 +53,14 @@ def started(connection: "Connection", result: Json) -> Json | None:
     connection.tasks.keep(found["taskId"], _interval(found))
     ttl = whole_number(found.get("ttlMs", found.get("ttl"))) or 0
     task = {"id": found["taskId"], "interval": _interval(found), "ttl": max(ttl, 0) / 1000}
-    return task | {"live": connection.holds_state, "shared": connection.shared}
+    return task | {"live": connection.holds_state, "shared": connection.shared, "session": connection.session}
+
+
+def is_required(error: ChainstayError) -> bool:
+    """Whether a stateless server turned a call away because it runs that tool only as a task."""
+    details = error.details or {}
+    wanted = at(details, "data", "requiredCapabilities", "extensions", TASKS) is not None
+    return type(error) is ChainstayError and details.get("rpc_code") == MISSING_REQUIRED_CLIENT_CAPABILITY and wanted
 
 
 async def poll(connection: "Connection", task_id: str, resume: Resume | None) -> Polled:
@@ -115,6 +123,10 @@ async def _fetch_outcome(
     if resume and task.answer(resume[0].get("key"), resume[1]):
         polled.answered = True
         return
+    if resume and connection.endpoint.rejoins and state == "input_required":
+        await connection.peer.respond(resume[0]["request_id"], filled(resume[0]["question"], resume[1]))
+        polled.answered = True
+        return
     ended = state in ("completed", "failed")
     if (ended or state == "input_required") and (task.outcome is None or _broke_off(task)):
         task.await_outcome(_ask(connection, "tasks/result", task_id))
@@ -127,7 +139,8 @@ async def _fetch_outcome(
         except ChainstayError as error:
             polled.failure = _without_result(connection.endpoint, state, f"{polled.message} {error.message}")
     elif question := await task.question(_QUESTION_SECONDS if state == "input_required" else 0):
-        polled.question = question_error(question.params, {"key": question.key}, live=True)
+        asked = {"key": question.key, "request_id": question.request_id, "question": dict(question.params)}
+        polled.question = question_error(question.params, asked, live=True)
 
 
 def _broke_off(task: "OpenTask") -> bool:
