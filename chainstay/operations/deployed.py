@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from datetime import timedelta
+from typing import Any
 
 from temporalio.client import Interceptor
 
@@ -44,16 +45,35 @@ async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: 
     if stop.is_set():
         return
     readiness, beat = Readiness(runs.client, runtime.blobs, task_queue), timedelta(seconds=BEAT_SECONDS)
-    async with build_worker(runs.client, task_queue, max_heartbeat_throttle_interval=beat) as worker:
-        while not worker.is_running:
-            await asyncio.sleep(0.005)
-        watching = [asyncio.create_task(each.watch()) for each in (served, readiness)]
-        monitor.serving = Serving(runs.client, readiness)
-        log.info("The worker is ready on the task queue %s. Health and metrics are at %s", task_queue, monitor.url)
-        await stop.wait()
-        monitor.serving = None
+    watching = [asyncio.create_task(each.watch()) for each in (served, readiness)]
+    try:
+        while not stop.is_set():
+            async with build_worker(runs.client, task_queue, max_heartbeat_throttle_interval=beat) as worker:
+                while not worker.is_running:
+                    await asyncio.sleep(0.005)
+                monitor.serving = Serving(runs.client, readiness)
+                log.info(
+                    "The worker is ready on the task queue %s. Health and metrics are at %s", task_queue, monitor.url
+                )
+                # A store that has lost its `once` keys would let new runs repeat writes.
+                await _first_of(stop.wait(), readiness.until_store_is(replaced=True))
+                if stop.is_set():
+                    monitor.serving = None
+                log.info("Stopping once the calls in flight have finished.")
+            if not stop.is_set():
+                log.warning("The worker takes no work until its blob store is back.")
+                await _first_of(stop.wait(), readiness.until_store_is(replaced=False))
+    finally:
         for task in watching:
             task.cancel()
-        log.info("Stopping once the calls in flight have finished.")
-    await asyncio.wait(watching)
+        await asyncio.wait(watching)
     log.info("Stopped.")
+
+
+async def _first_of(*waits: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(each) for each in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -37,11 +37,17 @@ class Readiness:
         """Holds a number that each check raises, so that an older copy of the store has a lower one, or none."""
         self._written = 0
         self._throttled = False
+        self._has_its_store = True
+        self._checked = asyncio.Condition()
         self._checks = [_Check("Temporal", self._ask_temporal), _Check("The blob store", self._write_to_store)]
 
     async def problems(self) -> list[str]:
         await asyncio.wait([check.start() for check in self._checks], timeout=_ANSWER_SECONDS)
         return [check.problem for check in self._checks if check.problem]
+
+    async def until_store_is(self, *, replaced: bool) -> None:
+        async with self._checked:
+            await self._checked.wait_for(lambda: self._has_its_store != replaced)
 
     async def watch(self) -> None:
         try:
@@ -74,7 +80,10 @@ class Readiness:
     async def _write_to_store(self) -> str | None:
         try:
             found: int | None = await self._blobs.load_if_there(self._key)
-            if (found or 0) < self._written:
+            async with self._checked:
+                self._has_its_store = (found or 0) >= self._written
+                self._checked.notify_all()
+            if not self._has_its_store:
                 return (
                     f"The blob store {self._blobs.location} has lost what this worker wrote to it, as when it is "
                     "replaced by an older or empty one. Put the newest copy back, or restart the worker to accept this."

@@ -53,6 +53,28 @@ async def test_a_store_that_is_gone_empty_or_older_is_not_ready_until_it_is_back
     assert not list((store / "workers").iterdir())
 
 
+async def test_a_worker_takes_no_work_from_a_replaced_store(idle_project, ledger):
+    project = idle_project
+    store, newest = project.settings.home / "blobs", project.directory / "newest"
+    worker = await Deployed(project).ready()
+    await project.run(flow(ledger, call("a", "create", id=1) | {"once": "k"}))
+    await answers(worker, 200)
+    store.rename(newest)
+    store.mkdir()
+    await answers(worker, 503, "older or empty")
+    await worker.said("takes no work")
+    client, queue = project.runs.client, project.settings.task_queue
+    run = await client.start_workflow("flow", {}, id=f"{queue}-again", task_queue=queue)
+    for _ in range(20):
+        await answers(worker, 503, "older or empty")
+    assert (await run.describe()).history_length == 2  # Its start, and a task that nobody has taken.
+
+    shutil.rmtree(store)
+    newest.rename(store)
+    assert ((await project.wait(run.id)).status, called(ledger, "create")) == ("completed", [1])
+    await worker.drain()
+
+
 async def test_a_bucket_that_was_emptied_is_not_ready(idle_project, bucket):
     blobs = Blobs.of(idle_project.settings.model_copy(update={"blobs": bucket}))
     readiness = readiness_of(idle_project, blobs=blobs)
