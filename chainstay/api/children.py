@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
-from chainstay.protocol.names import LOAD_OUTPUT
+from chainstay.protocol.names import LOAD_OUTPUT, fitted_id
 
 
 class ToolOutput(TypedDict):
@@ -69,7 +69,7 @@ async def agent(
 
 async def _run(kind: str, given: dict[str, Any], run_id: str | None, task_queue: str | None) -> Any:
     # Not joined with "/", which marks a sub-flow: this is a run that `chainstay runs` must list.
-    run_id = run_id or f"{workflow.info().workflow_id}.{kind}-{workflow.uuid4().hex[:12]}"
+    run_id = run_id or fitted_id(workflow.info().workflow_id, f".{kind}-{workflow.uuid4().hex[:12]}")
     try:
         output = await workflow.execute_child_workflow(
             f"chainstay.{kind}",

@@ -6,9 +6,8 @@ from temporalio.client import Client, WorkflowExecution
 
 from chainstay.json_values import digest
 from chainstay.protocol.messages import Run
+from chainstay.protocol.names import LONGEST_ID, fitted_id
 
-LONGEST_ID = 255
-"""In bytes. Temporal's SQL databases hold no longer id."""
 _DIGITS = 20
 _SHORTENED = re.compile(rf"/~[0-9a-f]{{{_DIGITS}}}(?=/|$)")
 
@@ -17,8 +16,14 @@ def child_id(parent: Run, name: str) -> str:
     whole = f"{parent.id}/{name}"
     if len(whole.encode()) <= LONGEST_ID:
         return whole
-    tail = f"/~{digest(whole.encode())[:_DIGITS]}"
-    return _head(parent).encode()[: LONGEST_ID - len(tail)].decode(errors="ignore") + tail
+    return fitted_id(_head(parent), f"/~{digest(whole.encode())[:_DIGITS]}")
+
+
+def cut_head(workflow_id: str) -> str | None:
+    """How the outermost id starts, where a sub-flow's id may have had no room for all of it."""
+    found = _SHORTENED.search(workflow_id)
+    is_full = len(workflow_id.encode()) > LONGEST_ID - 4  # The cut spares a character, of up to four bytes.
+    return workflow_id[: found.start()] if found and is_full else None
 
 
 def is_sub_flow(found: WorkflowExecution) -> bool:

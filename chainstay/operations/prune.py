@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from temporalio.client import Client, WorkflowExecution
 
 from chainstay.clients.temporal import describe
+from chainstay.clients.workflow_ids import cut_head
 from chainstay.operations.executions import run_of
 from chainstay.protocol.messages import launch_key, state_key
 from chainstay.storage import once_keys
@@ -148,10 +149,17 @@ class _Pruner:
         found = []
         for folder in payloads if gone else ():
             family = _family(folder.owner) if await self._read_owner(folder, "owner") else []
+            if head := cut_head(folder.owner):
+                family += [name for name in {*self._ids, *await self._owners(journals)} if name.startswith(head)]
             all_go = {each for name in family for each in goes[run_folder(name)]} == {True}
             if all_go and not self._ids.intersection(family):
                 found.append(folder)
         return found
+
+    async def _owners(self, journals: list[Folder]) -> list[str]:
+        """Those of every namespace."""
+        marked = ((each, name) for each in journals for name in each.names if name.startswith(MARKER))
+        return [each.owner or await self._read_owner(each, name) for each, name in marked]
 
     async def _read_owner(self, folder: Folder, name: str) -> str:
         folder.owner = (await self._blobs.find(f"{folder.path}/{name}") or b"").decode()

@@ -24,3 +24,11 @@ UNAVAILABLE = "unavailable"
 """The type of an activity's failure when the blob store or Temporal is away. The run waits, and tries again."""
 TAKEN_OVER = "taken_over"
 """The type of an activity's failure when another attempt has written to its journal."""
+
+LONGEST_ID = 255
+"""In bytes. Temporal's SQL databases hold no longer workflow id."""
+
+
+def fitted_id(head: str, tail: str) -> str:
+    """A workflow id from as much of `head` as leaves room for `tail`, which is ASCII and makes it unique."""
+    return head.encode()[: LONGEST_ID - len(tail)].decode(errors="ignore") + tail

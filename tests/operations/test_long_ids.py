@@ -3,11 +3,14 @@
 import random
 
 import pytest
+from temporalio.worker import Worker
 
 from chainstay import limits
-from chainstay.clients.workflow_ids import LONGEST_ID, child_id
+from chainstay.clients.workflow_ids import child_id
 from chainstay.protocol.messages import Options, Run
+from chainstay.protocol.names import LONGEST_ID
 from tests.support.flows import call, called, flow
+from tests.support.own_workflows import Calling
 from tests.support.project import until
 from tests.support.temporal import Temporal
 
@@ -52,3 +55,11 @@ async def test_the_deepest_sub_flow_notifies_waits_and_keeps_its_session(project
     assert len({each["session"] for each in stateful.calls()}) == 1
     listed = [each async for each in project.runs.recent() if each.id.startswith(run_id[:100])]
     assert [each.id for each in listed] == [run_id]
+
+
+async def test_a_workflow_with_the_longest_id_can_call_a_tool(idle_project, ledger):
+    idle_project.connections({"acme": ledger.connection(writes="allow")})
+    client, queue = idle_project.runs.client, idle_project.settings.task_queue
+    async with Worker(client, task_queue=queue, workflows=[Calling]):
+        await client.execute_workflow(Calling.run, args=["create", {"id": 1}], id="語" * 85, task_queue=queue)
+    assert called(ledger, "create") == [1]

@@ -105,6 +105,28 @@ async def test_a_sub_flow_and_its_parent_keep_each_other(project, later):
     assert await keys(project) == []
 
 
+async def test_a_sub_flows_payloads_go_with_a_parent_whose_id_it_has_no_room_for(project, later):
+    project.write(SIMPLE, "inner")
+    project.write(flow(None, {"id": "sub", "type": "flow", "flow": "inner"}))
+    parents = [(await project.runs.start("flow", id=f"{letter}{'é' * 125}")).id for letter in "ab"]
+
+    async def children():
+        found = {each.parent_id: each.id async for each in project.runs.client.list_workflows() if each.close_time}
+        return all(parent in found for parent in parents) and [found[parent] for parent in parents]
+
+    subs = await until(children)
+    for parent, sub in zip(parents, subs, strict=True):
+        await project.wait(parent)
+        await project.runs.runtime.blobs.put(f"{run_folder(sub)}/payloads/owner", sub.encode())
+    later()
+    await forget(project, parents[0], *subs)
+    await prune(project)
+    assert {key.rsplit("/", key.count("/") - 1)[0] for key in await keys(project)} == {
+        run_folder(parents[1]),
+        run_folder(subs[1]),
+    }
+
+
 async def test_a_launch_is_spared_until_it_is_clear_that_it_never_starts(idle_project, later):
     project, runtime = idle_project, idle_project.runs.runtime
     queued = await project.start(SIMPLE, rows=ids(3))
