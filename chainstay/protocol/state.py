@@ -95,6 +95,10 @@ class Pending(Message):
 
     wait: Wait
     since: float
+    unit: str = ""
+    row: int | None = None
+    """The row whose job it is in."""
+    shown: bool = True
     announced: bool = False
     decision: Decision | None = None
 
@@ -109,7 +113,7 @@ class Child(Message):
     row: int | None = None
     """The parent's row that it runs for."""
     decisions: list[Decision] = []
-    """Those that came while it was suspended."""
+    """Those that it has not yet said it heard. In its signal, the one that it has just heard."""
 
 
 class State(Message):

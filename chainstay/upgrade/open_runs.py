@@ -142,7 +142,8 @@ async def _state(runtime: Runtime, run: Run, old: OldHistory, decided: dict[str 
     for name, (wait, since) in old.asked.items():
         if wait.run == run.id:
             in_time = wait.deadline is None or time.time() < since + wait.deadline
-            state.pending[name] = Pending(wait=wait, since=since, decision=decided.get(name) if in_time else None)
+            decision, shown = decided.get(name) if in_time else None, wait.kind != "login"
+            state.pending[name] = Pending(wait=wait, since=since, unit=wait.step, shown=shown, decision=decision)
     # A decision reaches a table's rows one by one, so one that was heard may not have reached them all.
     folder = f"{run.journal}/decisions"
     keys = [f"{folder}/{name}" for name in await runtime.blobs.names(folder)]

@@ -49,10 +49,10 @@ async def run_child(
             task_timeout=workflow.info().task_timeout,
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         )
-        while child and child.decisions:
-            with suppress(FailureError):
-                await handle.signal("decide", child.decisions.pop(0))
         run.running_children[name] = child is not None
+        for decision in child.decisions[:] if child else ():
+            with suppress(FailureError):
+                await handle.signal("decide", decision)
         return await run.cancellable(handle)  # type: ignore[no-any-return]
     except ChildWorkflowError as error:
         if (

@@ -1,6 +1,8 @@
 """What a run waits for from people, and what they decide."""
 
 import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from temporalio import workflow
@@ -9,7 +11,8 @@ from temporalio.exceptions import FailureError
 from chainstay.protocol import decisions, names
 from chainstay.protocol.decisions import Decision
 from chainstay.protocol.record import Failure, Wait
-from chainstay.protocol.state import Notice, Pending
+from chainstay.protocol.state import Child, Notice, Pending
+from chainstay.workflows.batches import Unit
 from chainstay.workflows.children import run_child
 from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, StoppedError
@@ -24,39 +27,35 @@ class Decisions:
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._pending = run.state.pending
-        self._asking: dict[str, int | None] = {}
-        """The waits that are shown, each with the row whose job it is in."""
         self._announcements: list[asyncio.Task[None]] = []
 
     def waiting(self) -> list[Wait]:
+        """A wait is shown until it is decided, also while a batch runs: a decision on a hidden one would be lost."""
         if self._run.failure:
             return []
-        shown = ((name, each) for name, each in self._pending.items() if name in self._asking and each.decision is None)
-        own = [_in_row(each.wait, self._asking[name]) for name, each in shown]
+        own = [_in_row(each.wait, each.row) for each in self._pending.values() if each.shown and not each.decision]
         return own + [_in_row(wait, child.row) for child in self._run.state.children.values() for wait in child.waits]
 
-    async def ask(self, waits: list[Wait], at_most: float | None, row: int | None) -> dict[str, Decision]:
+    async def ask(self, unit: Unit, waits: list[Wait], at_most: float | None) -> dict[str, Decision]:
         """Returns once any of the waits is decided. Those that are not keep their deadlines for the next time."""
         run = self._run
         if run.state.run.options.quiet:  # Nobody would hear of it, and it would keep its parent from ending.
             message = f"A `notify` flow cannot wait for a person. {waits[0].message}"
             run.stop(Failure(code="blocked", message=message, step=waits[0].step))
             raise StoppedError
-        own = [self._put(wait) for wait in waits]
-        self._asking |= dict.fromkeys((wait.id for wait in waits), row)
+        own = [self._put(unit, wait) for wait in waits]
+        for_login, woken = any(wait.kind == "login" for wait in waits), run.unpauses
+        if not for_login:  # A batch that needs a login ends before it has seen every row.
+            self.withdraw(unit, but=waits)
         unheard = (each for each in own if each.wait.notify and not each.announced)
         self._announcements += [asyncio.create_task(self._announce(each)) for each in unheard]
         limits = [limit for limit in (at_most, *map(_time_left, own)) if limit is not None]
-        for_login, woken = any(wait.kind == "login" for wait in waits), run.unpauses
-        try:
-            await run.until(
-                lambda: any(each.decision for each in own) or (for_login and run.unpauses != woken),
-                max(min(limits), 0.001) if limits else None,
-            )
-        finally:
-            for wait in waits:
-                self._asking.pop(wait.id, None)
+        await run.until(
+            lambda: any(each.decision for each in own) or (for_login and run.unpauses != woken),
+            max(min(limits), 0.001) if limits else None,
+        )
         for each in own:
+            each.shown = not for_login  # The next batch finds out whether the login is still needed.
             if not each.decision and _is_overdue(each):
                 each.decision = Decision(action="deny", id=each.wait.id, by="the deadline")
         decided = [each for each in own if each.decision]
@@ -72,15 +71,25 @@ class Decisions:
                     run.state.timers[f"waited/{each.wait.id}"] = each.since
         return {each.wait.id: each.decision for each in decided if each.decision}
 
+    def withdraw(self, unit: Unit, *, but: Sequence[Wait] = ()) -> None:
+        """Drops the unit's waits that have settled by themselves, as a doubt does when its answer comes late."""
+        kept = {wait.id for wait in but}
+        for name in [name for name, each in self._pending.items() if each.unit == unit.key and name not in kept]:
+            del self._pending[name]
+
+    def hear_from(self, news: Child) -> None:
+        """A sub-flow's news may have crossed a decision that is on its way there."""
+        if child := self._run.state.children.get(news.run):
+            heard = {decision.id for decision in news.decisions}
+            child.decisions = [decision for decision in child.decisions if decision.id not in heard]
+            unheard = {decision.id for decision in child.decisions}
+            child.waits = [wait for wait in news.waits if wait.id not in unheard]
+            child.idle = news.idle and not unheard
+
     def check(self, written: Any) -> tuple[Wait, Decision]:
-        # One between two batches is still open, although it is not shown.
-        unshown = (each.wait for each in self._pending.values() if each.decision is None)
-        named = isinstance(written, dict) and written.get("id")
         # A worker that was down hears of a late decision before it hears of the deadline.
         overdue = {name for name, each in self._pending.items() if _is_overdue(each)}
-        waits = {wait.id: wait for wait in self.waiting()}
-        waits |= {wait.id: wait for wait in (unshown if named else ()) if wait.id not in waits}
-        return decisions.match(written, [wait for wait in waits.values() if wait.id not in overdue])
+        return decisions.match(written, [wait for wait in self.waiting() if wait.id not in overdue])
 
     async def decide(self, written: Any) -> Wait:
         wait, decision = self.check(written)
@@ -92,22 +101,20 @@ class Decisions:
         )
         child.waits.remove(theirs)
         child.idle = False
+        child.decisions.append(_for(theirs, decision))
         if self._run.running_children.get(child.run):
-            try:
-                await workflow.get_external_workflow_handle(child.run).signal("decide", _for(theirs, decision))
-            except FailureError:
-                workflow.logger.info("The sub-flow ended before the decision reached it.")
-        else:
-            child.decisions.append(_for(theirs, decision))
+            with suppress(FailureError):  # If it has suspended itself, it is told when it is started again.
+                await workflow.get_external_workflow_handle(child.run).signal("decide", child.decisions[-1])
         return wait
 
-    def _put(self, wait: Wait) -> Pending:
+    def _put(self, unit: Unit, wait: Wait) -> Pending:
         wait.run = self._run.state.run.id
         if wait.id not in self._pending:
             since = self._run.state.timers.pop(f"waited/{wait.follows}", workflow.time())
             self._pending[wait.id] = Pending(wait=wait, since=since, announced=wait.follows is not None)
-        self._pending[wait.id].wait = wait
-        return self._pending[wait.id]
+        pending = self._pending[wait.id]
+        pending.wait, pending.unit, pending.row, pending.shown = wait, unit.key, unit.row, True
+        return pending
 
     async def announced(self) -> None:
         await asyncio.gather(*self._announcements, return_exceptions=True)

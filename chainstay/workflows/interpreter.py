@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
@@ -13,7 +14,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from chainstay.errors import ChainstayError
 from chainstay.protocol import names
 from chainstay.protocol.batch import Outcome
-from chainstay.protocol.decisions import with_checked_answer
+from chainstay.protocol.decisions import Decision, with_checked_answer
 from chainstay.protocol.messages import Header, Value
 from chainstay.protocol.record import Counts, Failure, Record
 from chainstay.protocol.state import Child, Ending, Evaluated, State
@@ -49,6 +50,7 @@ class Interpreter:
         self._memo = Memo(self._header)
         self._suspending = False
         self._told_parent: tuple[list[str], bool] | None = None
+        self._telling = asyncio.Lock()
 
     @workflow.run
     async def run(self, arguments: Sequence[RawValue]) -> Any:
@@ -109,12 +111,13 @@ class Interpreter:
         assert self._decisions
         with suppress(ChainstayError):
             await self._decisions.decide(decision)
+        with suppress(ValidationError):
+            await self._tell_parent(Decision.model_validate(decision))
 
     @workflow.signal(name=names.CHILD_WAITS)
     def child_waits(self, news: Child) -> None:
-        if self._run and (child := self._run.state.children.get(news.run)):
-            decided = {decision.id for decision in child.decisions}
-            child.waits, child.idle = [wait for wait in news.waits if wait.id not in decided], news.idle
+        if self._decisions:
+            self._decisions.hear_from(news)
 
     @workflow.signal(name=names.UNPAUSED)
     def unpaused(self) -> None:
@@ -171,17 +174,23 @@ class Interpreter:
             if not run.running_steps:
                 return
             await self._memo.write()
-            await self._tell_parent(run)
+            await self._tell_parent()
 
-    async def _tell_parent(self, run: RunState) -> None:
-        parent, record = workflow.info().parent, self._summary()
-        news = ([wait.id for wait in record.waiting], record.status == "waiting")
-        if parent and run.state.run.options.depth and news != self._told_parent:
-            self._told_parent = news
-            with suppress(FailureError):
-                await workflow.get_external_workflow_handle(parent.workflow_id).signal(
-                    names.CHILD_WAITS, Child(run=record.id, waits=record.waiting, idle=news[1])
-                )
+    async def _tell_parent(self, *heard: Decision) -> None:
+        parent = workflow.info().parent
+        if not (parent and self._run and self._run.state.run.options.depth):
+            return
+        async with self._telling:  # Two signals that are under way together may arrive in either order.
+            record = self._summary()
+            news = ([wait.id for wait in record.waiting], record.status == "waiting")
+            if heard or news != self._told_parent:
+                self._told_parent = news
+                acknowledged = [Decision(action=each.action, id=each.id) for each in heard]
+                with suppress(FailureError):
+                    await workflow.get_external_workflow_handle(parent.workflow_id).signal(
+                        names.CHILD_WAITS,
+                        Child(run=record.id, waits=record.waiting, idle=news[1], decisions=acknowledged),
+                    )
 
     async def _finish(self, run: RunState, decisions: Decisions) -> Evaluated:
         state = run.state

@@ -64,10 +64,11 @@ class StepDriver:
                 state.steps[unit.step.id].progress = last.progress
                 run.changed.add(unit.step.id)
             if last.outcome:
+                self._decisions.withdraw(unit)
                 return last.outcome
             if last.waits:
                 progress.asked = run.number()
-                progress.decisions |= await self._decisions.ask(last.waits, last.wake_in or None, unit.row)
+                progress.decisions |= await self._decisions.ask(unit, last.waits, last.wake_in or None)
             elif last.paused and not progress.jobs:
                 await self._wait_out(unit, last.paused, unpauses)
             elif last.wake_in:

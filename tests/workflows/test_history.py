@@ -8,6 +8,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, Worker
 
 from chainstay.json_schema.schema import Schema
+from chainstay.protocol.decisions import Decision
 from chainstay.worker import ChainstayPlugin
 from chainstay.workflows.graph_walk import GraphWalk
 from tests.support.claude_script import by_turn, reply, tool_use
@@ -159,9 +160,29 @@ async def test_a_waiting_sub_flow_does_not_freeze_a_branch_that_polls(project, l
     await until(polled)
     history = await project.runs.client.get_workflow_handle(handle.id).fetch_history()
     assert history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
-    await project.decide(handle.id, "approve")
-    # A sub-flow that is being started again can show its wait once more before it hears the decision.
-    assert ((await project.wait(handle.id, for_people=True)).status, called(ledger, "create")) == ("completed", [1, 2])
+    assert ((await project.decide(handle.id, "approve")).status, called(ledger, "create")) == ("completed", [1, 2])
+
+
+async def test_a_decision_is_heard_at_any_moment_of_a_sub_flows_restarts(project, ledger, monkeypatch):
+    monkeypatch.setattr(f"{TUNING}.long_history", 40)
+    guarded = {"connection": ledger.connection()}
+    project.write(flow(ledger, *(create(f"asks{n}", n) | guarded for n in range(4))), "inner")
+    project.write(flow(None, sub_flow("deeper", "inner")), "middle")
+    poll = value("spin", n=1) | {"repeat": {"until": False, "every": "5ms", "max": 10_000}, "needs": []}
+    handle = await project.start(flow(None, sub_flow("sub", "middle"), poll))
+    decided = []
+
+    async def has_ended():
+        record = (await handle.view()).record
+        for wait in record.waiting:
+            assert wait.id not in decided
+            decided.append((await handle.decide(Decision(action="approve", id=wait.id))).id)
+        return record.steps and record.steps["sub"].status == "completed"
+
+    await until(has_ended, timeout=150)
+    await handle.cancel()
+    await handle.wait()
+    assert called(ledger, "create") == list(range(4))
 
 
 async def test_sub_flows_that_are_suspended_again_and_again_lose_no_decision_and_repeat_no_write(
