@@ -57,7 +57,7 @@ async def prepare(step: SubFlow, context: CallContext) -> Call:
 
 async def _child_run(context: CallContext, flow: str) -> Run:
     parent, blobs = context.job_run, context.values.blobs
-    redo_from = "*" if context.is_redone else None
+    options = {"depth": parent.options.depth + 1, "redo_from": "*" if context.is_redone else None}
     definition = parent.definition
     if parent.shared and not definition.startswith(parent.shared):  # The next run compares its own with this one.
         definition = await save_definition(blobs, parent.shared, await blobs.get(definition))
@@ -68,6 +68,6 @@ async def _child_run(context: CallContext, flow: str) -> Run:
             "definition": definition,
             "journal": f"{parent.shared or parent.root}/flows/{context.job_name}",
             "started_at": "",
-            "options": parent.options.model_copy(update={"depth": parent.options.depth + 1, "redo_from": redo_from}),
+            "options": parent.options.model_copy(update=options | {"in_row": context.is_for_a_row}),
         }
     )

@@ -53,6 +53,8 @@ class BatchContext:
         step = recorded.steps[batch.step]
         self.step = step.part(batch.part) if batch.part else step
         self.table = isinstance(self.step, CallStep) and self.step.for_each is not None and not batch.in_round
+        self.for_rows = self.table or batch.in_row or batch.run.options.in_row
+        """Its calls are for rows, whose replies are not streamed: they would scroll by in pieces."""
         self.values = runtime.values(batch.run)
         self.secrets = recorded.secrets
         self.redacted = RedactedResults(runtime.blobs, batch.run, self.secrets)
@@ -68,7 +70,9 @@ class BatchContext:
         mark = batch.mark.merged(JournalMark(**(info.heartbeat_details or [{}])[0].get("mark", {})))
         folder = generation_folder(batch.run, batch.unit, batch.run.generation)
         self.journal = Journal(runtime.blobs, folder, about, mark, batch.witness)
-        self.live_output = LiveOutput(runtime.blobs, batch.run.root, batch.step, self.secrets, streams=not self.table)
+        self.live_output = LiveOutput(
+            runtime.blobs, batch.run.root, batch.step, self.secrets, streams=not self.for_rows
+        )
         self.heartbeat = Heartbeat(runtime.stalls, lambda: {**self.progress, "mark": self.journal.mark.model_dump()})
         self.relisted = -math.inf
         """When a call last had its server list the tools again."""

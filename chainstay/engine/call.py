@@ -120,6 +120,11 @@ class CallContext:
         return self._shared.table
 
     @property
+    def is_for_a_row(self) -> bool:
+        """Of this step's table, or of one further out."""
+        return self._shared.for_rows
+
+    @property
     def index(self) -> int:
         return self._entry["i"]
 

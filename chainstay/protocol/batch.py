@@ -88,6 +88,8 @@ class Batch(Message):
     now: float
     scope: dict[str, Value] = {}
     in_round: bool = False
+    in_row: bool = False
+    """It is inside the job of a table's row."""
     asked: int = 0
     """Tells its new waits from those that a person may already have seen."""
     decisions: dict[str, Decision] = {}

@@ -32,6 +32,8 @@ class Options(Message):
     """This retry makes that step and those after it afresh, or with `*` every step. Their writes still stand."""
     depth: int = 0
     """How many flows it is inside."""
+    in_row: bool = False
+    """It is a sub-flow for one row of a table, or is inside one."""
     quiet: bool = False
     """Start no notification, because this run is one."""
     host: dict[str, str] = {}

@@ -137,25 +137,13 @@ class RunHandle:
         ended = asyncio.create_task(self._ended())
         reader: LiveOutputReader | None = None
         began = time.monotonic()
-        early: list[Line] = []
-        speakers: set[str] = set()
-
-        def is_early(lines: list[Line]) -> bool:
-            """A step's first text waits for a view that is newer than it, which says whether the step is a table."""
-            new = {line["step"] for line in lines if line["kind"] != "log"} - speakers
-            speakers.update(new)
-            early[:] = lines if new else []
-            return bool(new)
-
         try:
             while True:
                 heard_end = ended.done()
                 view = await self._view_patiently()
                 if view.run and not reader:
                     reader = LiveOutputReader(self._runtime.blobs, view.run.root)
-                lines = early + (await reader.read(last=view.record.status != "running") if reader else [])
-                if is_early(lines):
-                    continue
+                lines = await reader.read(last=view.record.status != "running") if reader else []
                 now = time.monotonic()
                 due = now + min(max((now - began) / 10, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
                 yield view, lines
@@ -169,8 +157,6 @@ class RunHandle:
                     if time.monotonic() >= due or ended.done() != heard_end:
                         break
                     if reader and view.record.status == "running" and (lines := await reader.read(last=False)):
-                        if is_early(lines):
-                            break
                         yield view, lines
         finally:
             ended.cancel()

@@ -109,6 +109,7 @@ class StepDriver:
             now=workflow.time(),
             scope=unit.scope,
             in_round=unit.in_round,
+            in_row=unit.row is not None,
             asked=progress.asked,
             decisions=progress.decisions,
             finished=[job for job in progress.jobs if job.outcome],

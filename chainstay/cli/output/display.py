@@ -23,7 +23,6 @@ class Display:
         self._held: str | None = None
 
     def show(self, record: Record, lines: list[Line]) -> None:
-        lines = [line for line in lines if line["kind"] == "log" or not _is_for_a_row(line, record)]
         # A step's own words come after the end of the steps before it, and before its own end.
         ends = {line["step"]: count for count, line in enumerate(lines, 1)}
         said = 0
@@ -96,10 +95,3 @@ class Display:
             self._streams.add(stream)
             self._speaking, self._mid_line = stream, not line["text"].endswith("\n")
             self._write(printable(line["text"]))
-
-
-def _is_for_a_row(line: Line, record: Record) -> bool:
-    """A table's replies would scroll by in pieces. A step that the record lacks is inside a sub-flow."""
-    if step := record.steps.get(line["step"]):
-        return step.rows is not None or "total" in (step.progress or ())
-    return any("total" in (step.progress or ()) for step in record.steps.values())
