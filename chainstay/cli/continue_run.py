@@ -57,7 +57,7 @@ async def settle(runs: Runs, view: View, decision: Decision, wanted: OutputOptio
 
 
 def _chosen_waits(decision: Decision, waits: list[Wait], *, every: bool) -> list[Wait]:
-    oldest = decisions.match(decision.model_copy(update={"only": None}), waits)[0]
+    oldest = decisions.match(decision.model_copy(update={"only": None, "rows": {}}), waits)[0]
     fitting = [each for each in waits if decision.action in ACTIONS[each.kind] and decision.id in (None, each.id)]
     if decision.only is None:
         return fitting if every else [oldest]

@@ -103,7 +103,9 @@ class Follower:
         if record.error and any(rows.succeeded for rows in counts):
             export = command("status", record.id, "--out", str(out) if out else "rows.csv")
             lines.append(f"  {export}  # the rows so far")
-        codes = {code for rows in counts for code in rows.errors} | ({record.error.code} if record.error else set())
+        codes = {code for rows in counts if rows.failed > rows.rejected for code in rows.errors} | (
+            {record.error.code} if record.error else set()
+        )
         if codes - _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run:
             lines.append(f"  {command('retry', record.id, *self._again)}  # redoes only what failed")
         if codes & _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run and record.flow != "call":

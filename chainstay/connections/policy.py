@@ -21,6 +21,7 @@ class Ask:
     deadline: float | None = None
     notify: str | None = None
     strict: bool = False
+    edit: dict[str, dict[str, Any]] | None = None
 
 
 def matches(name: str, patterns: list[str]) -> bool:

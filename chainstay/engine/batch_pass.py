@@ -104,7 +104,7 @@ class BatchPass:
                 error.message = "\n  ".join([f"{count} cannot be sent, so none was.", *check.problems])
             return BatchResult(outcome=Outcome(error=error, halt=True, preview=preview, rows=check.tally.counts))
         # Rows that a person has approved by number go ahead of those that still wait. A doubt holds up no other row.
-        by_number = any(decision.only for decision in self._shared.batch.decisions.values())
+        by_number = any(decision.only is not None for decision in self._shared.batch.decisions.values())
         unapproved = any(wait.kind == "approval" for wait in check.waits.all()) and not by_number
         if check.cut_short or unapproved or check.wake_at:
             return self._unfinished(check)

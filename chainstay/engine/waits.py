@@ -8,7 +8,7 @@ from typing import Any
 from chainstay.engine.write_ledger import Event, move
 from chainstay.json_values import digest, dumps, shorten
 from chainstay.protocol.batch import Batch
-from chainstay.protocol.decisions import Decision
+from chainstay.protocol.decisions import DEADLINE, Decision, RowDecision
 from chainstay.protocol.messages import FORMAT
 from chainstay.protocol.record import Preview, Wait, WaitKind
 from chainstay.storage.entries import Entry, EntryState
@@ -35,37 +35,44 @@ def apply_decisions(batch: Batch, entry: Entry) -> bool:
     """Acts on what has been decided about the entry's wait, and says whether anything has."""
     first = entry["wait"]
     while decision := batch.decisions.get(entry["wait"]):
-        if decision.covers(entry["i"] + 1):
-            _apply(entry, decision)
+        if own := decision.about(entry["i"] + 1):
+            _apply(entry, decision, own)
             return True
         # The rows that are left get a wait with another id, so that a command which is run twice decides nothing more.
         entry["ask"]["follows"], entry["wait"] = entry["wait"], wait_id(batch, entry["wait"])
     return entry["wait"] != first
 
 
-def _apply(entry: Entry, decision: Decision) -> None:
+def _apply(entry: Entry, decision: Decision, own: RowDecision) -> None:
     state, ask = entry["state"], entry.pop("ask")
     del entry["wait"]
-    entry["decision"] = decision.model_dump(include={"action", "by", "reason"}) | (
-        {"only": True} if decision.only else {}
-    )
+    entry.pop("rejected", None)
+    entry["decision"] = {"action": own.action, "by": decision.by, "reason": own.reason}
+    if decision.only is not None or decision.rows:
+        entry["decision"]["only"] = True
+    denial = f"Denied by {decision.by}{f': {own.reason}' if own.reason else '.'}"
     if state == "question":
-        accepted = decision.action == "answer"
+        accepted = own.action == "answer"
         entry["answer"] = {"action": "accept", "content": decision.value} if accepted else {"action": "decline"}
         move(entry, "answer_task" if "task" in entry else "decide")
-    elif decision.action == "approve":
+    elif own.action == "approve" or ask.get("edit") is not None:
         entry["approved"] = entry["digest"]
+        if own.action == "deny":
+            # That is the step's answer, which a retry keeps. Only a row that nobody looked at is asked about again.
+            entry["rejected"], entry["partial"] = denial, decision.by == DEADLINE
+        elif own.cells:
+            cells = entry["request"]["cells"]
+            entry["decision"]["edits"] = {name: {"from": cells[name], "to": cell} for name, cell in own.cells.items()}
         move(entry, "decide")
-    elif decision.action == "retry":
+    elif own.action == "retry":
         entry["resend"] = True
         move(entry, "decide")
-    elif decision.action == "deny":
-        reason = f": {decision.reason}" if decision.reason else "."
-        entry["error"] = {"code": "denied", "message": f"Denied by {decision.by}{reason}"}
+    elif own.action == "deny":
+        entry["error"] = {"code": "denied", "message": denial}
         move(entry, "fail")
     else:
         entry["error"] = {"code": "outcome_unknown", "message": ask["message"]}
-        move(entry, "skip" if decision.action == "skip" else "lose_answer")
+        move(entry, "skip" if own.action == "skip" else "lose_answer")
 
 
 class Waits:

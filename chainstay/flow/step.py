@@ -161,6 +161,9 @@ class Step(Spec):
 class CallStep(Step):
     """The further fields of a step that calls something."""
 
+    refused: ClassVar[tuple[str, ...]] = ()
+    """Those of these fields that have no meaning for the type."""
+
     for_each: str | list[Any] | None = None
     """A table or list. The step runs once for each item, seen as `row`."""
     concurrency: int = Field(default=8, ge=1, le=limits.CONCURRENCY)
@@ -188,6 +191,8 @@ class CallStep(Step):
 
     @model_validator(mode="after")
     def _row_fields(self) -> Self:
+        for name in sorted(self.model_fields_set.intersection(self.refused)):
+            raise ValueError(f"a step of the type `{self.type}` takes no `{name}`")
         stray = self.model_fields_set & _ROW_FIELDS
         if stray and self.for_each is None:
             raise ValueError(f"`{min(stray)}` has no effect without `for_each`")

@@ -48,6 +48,8 @@ class Wait(Message):
     follows: str | None = None
     """The wait that had these rows too, before a decision took some of the others. Its deadline still applies."""
     answer_schema: dict[str, Any] | None = None
+    edit: dict[str, dict[str, Any]] | None = None
+    """Set when an `approval` step asks about each row: the columns that may be corrected, with their schemas."""
     deadline: float | None = None
     """Seconds from the start of the wait until it is denied."""
     notify: str | None = None
@@ -65,6 +67,8 @@ class Counts(Message):
     skipped: int = 0
     remembered: int = 0
     """How many of the successes came from `once`, with no call."""
+    rejected: int = 0
+    """How many of the failures are rows that a person has rejected in an `approval` step. Nothing went wrong there."""
     failed_inside: int = 0
     """How many of the failures are rows of sub-flows that went on without them."""
     errors: dict[str, int] = {}
@@ -72,7 +76,7 @@ class Counts(Message):
     first_error: str = ""
 
     def __add__(self, other: "Counts") -> "Counts":
-        numbers = ("succeeded", "failed", "skipped", "remembered", "failed_inside")
+        numbers = ("succeeded", "failed", "skipped", "remembered", "rejected", "failed_inside")
         return Counts(
             **{name: getattr(self, name) + getattr(other, name) for name in numbers},
             errors=add_counts(self.errors, other.errors),

@@ -81,6 +81,7 @@ def _is_a_call(entry: Entry) -> bool:
 
 def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
     request, decision, error = entry.get("request", {}), entry.get("decision", {}), entry.get("error", {})
+    error = {"code": "denied", "message": entry["rejected"]} if "rejected" in entry else error
     outcome = error.get("code") or _OUTCOMES.get(entry["state"], entry["state"])
     return {
         "kind": "call",
@@ -100,6 +101,7 @@ def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
         "decision": decision.get("action"),
         "decided_by": decision.get("by"),
         "reason": decision.get("reason") or None,
+        "edits": decision.get("edits"),
     }
 
 

@@ -66,6 +66,8 @@ class Entry(TypedDict, total=False):
     wait: str
     ask: dict[str, Any]
     decision: dict[str, Any]
+    rejected: str
+    """An `approval` step was told no for this row, in these words. The call has succeeded, and the row is marked."""
     resend: bool
     """A person or `confirm` has said that a write in doubt is to be sent again."""
     approved: str

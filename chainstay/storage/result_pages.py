@@ -62,10 +62,11 @@ class Source(NamedTuple):
 def tally(entries: Iterable[Entry]) -> Tally:
     settled = [entry for entry in entries if entry["state"] in SETTLED]
     failures = [entry for entry in settled if entry["state"] == "failed"]
+    rejections = [entry for entry in settled if entry["state"] == "ok" and "rejected" in entry]
     succeeded = sum(entry["state"] == "ok" for entry in settled)
     found = Tally(
         counts=Counts(
-            succeeded=succeeded,
+            succeeded=succeeded - len(rejections),
             failed=len(failures),
             skipped=len(settled) - succeeded - len(failures),
             remembered=sum(entry["state"] == "ok" and "remembered" in entry for entry in settled),
@@ -81,6 +82,9 @@ def tally(entries: Iterable[Entry]) -> Tally:
     if failures:
         found.counts.first_error = f"row {failures[0]['i'] + 1}: {failures[0]['error']['message']}"
         found.error = {**failures[0]["error"], "message": found.counts.first_error}
+    for entry in rejections:
+        first = f"row {entry['i'] + 1}: {entry['rejected']}"
+        found.counts += Counts(failed=1, rejected=not entry["partial"], errors={"denied": 1}, first_error=first)
     for entry in settled:
         if "usage" in entry and not entry.get("kept"):
             found.usage = add_counts(found.usage, entry["usage"])
@@ -88,7 +92,11 @@ def tally(entries: Iterable[Entry]) -> Tally:
             inner = Counts(**entry["inner_rows"])
             first = f"row {entry['i'] + 1}, in its sub-flow: {inner.first_error}"
             found.counts += Counts(
-                failed=inner.failed, failed_inside=inner.failed, errors=inner.errors, first_error=first
+                failed=inner.failed,
+                failed_inside=inner.failed,
+                rejected=inner.rejected,
+                errors=inner.errors,
+                first_error=first,
             )
     return found
 
@@ -102,7 +110,9 @@ def _shape(
     for item, entry in zip(items, entries, strict=True):
         entry = entry if entry["state"] in SETTLED else entry.get("before", entry)
         state = entry["state"]
-        if state == "ok":
+        if state == "ok" and "rejected" in entry:
+            kept.append(rows.failed(item, step.id, "denied", entry["rejected"]))
+        elif state == "ok":
             value = with_notations(entry["value"], entry.get("notations", []))
             # Under `first_only` the one value gives its rows once, not once for each row that it covers.
             new = [] if entry.get("covered") or step.mode == "merge" else rows.from_value(step, value, item)

@@ -57,7 +57,7 @@ class Decisions:
         for each in own:
             each.shown = not for_login  # The next batch finds out whether the login is still needed.
             if not each.decision and _is_overdue(each):
-                each.decision = Decision(action="deny", id=each.wait.id, by="the deadline")
+                each.decision = Decision(action="deny", id=each.wait.id, by=decisions.DEADLINE)
         decided = [each for each in own if each.decision]
         for each in decided:
             notice = Notice(run=run.state.run, wait=each.wait, decision=each.decision, at=workflow.time())
@@ -67,7 +67,7 @@ class Decisions:
         for each in decided:
             if each.decision:
                 del self._pending[each.wait.id]
-                if each.decision.only:  # The rows that are left keep its deadline.
+                if each.decision.only is not None:  # The rows that are left keep its deadline.
                     run.state.timers[f"waited/{each.wait.id}"] = each.since
         return {each.wait.id: each.decision for each in decided if each.decision}
 
@@ -141,7 +141,10 @@ def _in_row(wait: Wait, row: int | None) -> Wait:
 
 def _for(wait: Wait, decision: Decision) -> Decision:
     """The number that `_in_row` gave it means nothing to the call that waits."""
-    return decision if wait.rows or wait.count > 1 else decision.model_copy(update={"only": None})
+    if wait.rows or wait.count > 1:
+        return decision
+    own = [row.model_dump(include={"action", "reason"}) for row in decision.rows.values()]
+    return decision.model_copy(update={"only": None, "rows": {}, **(own[0] if own else {})})
 
 
 def _is_overdue(pending: Pending) -> bool:

@@ -112,7 +112,7 @@ class Memo:
     def _fitted(self, header: Header) -> Header:
         record, cut = header.record, self._is_large(header.record.waiting)
         if cut:
-            short: dict[str, Any] = {"calls": [], "rows": [], "answer_schema": None}
+            short: dict[str, Any] = {"calls": [], "rows": [], "answer_schema": None, "edit": None}
             waits = [
                 each.model_copy(update=short | {"message": shorten(each.message)})
                 for each in record.waiting[:_SHORT_WAITS]

@@ -96,10 +96,23 @@ async def cancel(run_id: str, wait: bool, **wanted: Any) -> int:
         return await continue_run.cancel(runs, await runs.get(run_id).view(), OutputOptions(**wanted), wait=wait)
 
 
-@_command(_request_option, _all_option, _only_option, _reason_option, yes_option)
-async def approve(**options: Any) -> int:
+@_command(
+    _request_option,
+    _all_option,
+    _only_option,
+    click.option("--set", "cells", metavar="COLUMN=VALUE", multiple=True, help="Correct a cell of the --only row."),
+    _reason_option,
+    yes_option,
+)
+async def approve(cells: tuple[str, ...], **options: Any) -> int:
     """Approve what a run waits for."""
-    return await _settle("approve", **options)
+    if not cells:
+        return await _settle("approve", **options)
+    only = options["only"] or []
+    if len(only) != 1 or only[0][0] != only[0][1] or not all("=" in cell for cell in cells):
+        raise click.UsageError("--set takes COLUMN=VALUE, and needs --only with one row's number.")
+    row = {"action": "approve", "reason": options["reason"], "cells": dict(cell.split("=", 1) for cell in cells)}
+    return await _settle("approve", rows={only[0][0]: row}, **options)
 
 
 @_command(_request_option, _all_option, _only_option, _reason_option)
@@ -150,11 +163,14 @@ async def _settle(
     yes: bool = False,
     value: Any = None,
     only: list[tuple[int, int]] | None = None,
+    rows: dict[int, Any] | None = None,
 ) -> int:
     async with connected_quietly() as runs:
         from chainstay.cli import continue_run
         from chainstay.protocol.decisions import Decision
 
-        decision = Decision(action=action, id=request, reason=reason, by=user(), value=value, only=only)
+        decision = Decision(
+            action=action, id=request, reason=reason, by=user(), value=value, only=only, rows=rows or {}
+        )
         view = await runs.get(run_id).view()
         return await continue_run.settle(runs, view, decision, OutputOptions(out, as_json, yes), every=every, wait=wait)

@@ -71,9 +71,12 @@ def node_reference() -> str:
     lines += section("### Repeat", Repeat)
     lines += ["## Node types", ""]
     for name, spec in NODES.items():
-        calls = issubclass(spec, CallStep)
-        note = "\n\nIt also takes the fields of [steps that call](#steps-that-call)." * calls
-        lines += section(f"### `{name}`", spec, (CallStep if calls else Step).model_fields, note)
+        if issubclass(spec, CallStep):
+            but = f", except {', '.join(f'`{each}`' for each in spec.refused)}" * bool(spec.refused)
+            note = f"\n\nIt also takes the fields of [steps that call](#steps-that-call){but}."
+            lines += section(f"### `{name}`", spec, CallStep.model_fields, note)
+        else:
+            lines += section(f"### `{name}`", spec, Step.model_fields)
     lines += section("## Connection", Connection)
     for model in (OAuth, Guardrail, RateLimit):
         lines += section(f"### {model.__name__}", model)
