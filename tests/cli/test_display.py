@@ -74,13 +74,6 @@ def test_the_closing_line_has_the_tokens():
     assert list(describe_end(record)) == ["Run r completed. Claude used 1,230 tokens (1,200 input, 30 output)."]
 
 
-def test_a_tables_replies_are_not_streamed(capsys):
-    step = StepRecord(status="running", progress={"phase": "calling", "total": 9, "done": 2, "failed": 0})
-    lines = [{"kind": "text", "step": name, "stream": "0", "text": "Hello"} for name in ("ask", "inner")]
-    Display().show(Record(id="r", flow="f", steps={"ask": step}), lines)
-    assert capsys.readouterr().err.splitlines() == ["ask: running"]
-
-
 @pytest.mark.parametrize("kind", ["agent", "mcp_message", "flow"])
 def test_a_table_of_prompts_or_sub_flows_gets_a_bar_and_no_line_for_each_row(shell, claude, ledger, kind):
     claude(lambda _: time.sleep(0.15) or "Salutations", routes={PUBLIC: ledger.url})

@@ -6,8 +6,8 @@ import time
 from contextlib import aclosing
 
 from chainstay.storage.live_output import LiveOutput, LiveOutputReader
-from tests.support.claude_script import CUT, half_tool_use, hold, reply, tool_use
-from tests.support.flows import flow
+from tests.support.claude_script import CUT, by_turn, half_tool_use, hold, reply, tool_use
+from tests.support.flows import flow, sub_flow
 from tests.support.prompts import PUBLIC, agent, message, shown, watched
 
 
@@ -65,3 +65,13 @@ async def test_a_reader_finds_the_lines_of_a_worker_whose_clock_is_wrong(idle_pr
 
     assert [line["text"] for line in await reader.read(last=True)] == ["An hour behind"]
     assert await reader.read(last=True) == []
+
+
+async def test_no_reply_for_a_row_is_streamed_at_any_depth(project, claude):
+    claude(by_turn("Hello."))
+    ask = agent(connections=[])
+    project.write(flow(None, ask), "inner")
+    project.write(flow(None, sub_flow("deeper", "inner")), "middle")
+    tables = [each | {"for_each": [1, 2]} for each in (ask, sub_flow("sub", "middle"))]
+    record = await project.run(flow(None, *tables, sub_flow("alone", "inner")))
+    assert (record.status, shown(await watched(project, record.id))) == ("completed", ("Hello.", 0))
