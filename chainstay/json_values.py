@@ -31,6 +31,11 @@ def dumps(value: Any, *, indent: int | None = None, tables: Callable[[Any], Any]
     return exact_json.untag_json(content)
 
 
+def dumps_flat(row: dict[str, Any]) -> bytes:
+    """As `dumps`, but quicker, for a row that is known to hold no `Decimal`, list or object."""
+    return to_json(row, inf_nan_mode="null")
+
+
 def loads(text: str | bytes) -> Any:
     value = from_json(text, allow_inf_nan=False)
     content = text.encode() if isinstance(text, str) else text

@@ -1,7 +1,7 @@
 """Compiles a JSON Schema into a function that gives values the types it asks for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property, partial
@@ -69,25 +69,10 @@ class Compiler:
         if not named and not patterns and other is _keep:
             return _keep
 
-        def unnamed(key: str) -> Convert:
-            return next((convert for pattern, convert in patterns if pattern.search(str(key))), other)
+        def for_key(key: str) -> Convert:
+            return named.get(key) or next((each for pattern, each in patterns if pattern.search(str(key))), other)
 
-        def convert(value: Any, doubts: Doubts) -> Any:
-            if not isinstance(value, dict):
-                return value
-            result = value
-            for key, item in value.items():
-                known = len(doubts)
-                converted = (named.get(key) or unnamed(key))(item, doubts)
-                if converted is not item:
-                    if result is value:
-                        result = dict(value)
-                    result[key] = converted
-                if doubts:
-                    _place(doubts, known, key)
-            return result
-
-        return convert
+        return _each_item(dict, dict.items, for_key)
 
     def _array(self, node: dict[str, Any], path: Path) -> Convert:
         first, rest = ("items", "additionalItems") if isinstance(node.get("items"), list) else ("prefixItems", "items")
@@ -96,22 +81,7 @@ class Compiler:
         if not leading and other is _keep:
             return _keep
 
-        def convert(value: Any, doubts: Doubts) -> Any:
-            if not isinstance(value, list):
-                return value
-            result = value
-            for at, item in enumerate(value):
-                known = len(doubts)
-                converted = (leading[at] if at < len(leading) else other)(item, doubts)
-                if converted is not item:
-                    if result is value:
-                        result = list(value)
-                    result[at] = converted
-                if doubts:
-                    _place(doubts, known, at)
-            return result
-
-        return convert
+        return _each_item(list, enumerate, lambda at: leading[at] if at < len(leading) else other)
 
     def _union(self, parts: list[Any], path: Path, entered: frozenset[Path]) -> Convert:
         branches = [(self._node(part, (*path, at), entered), self._test((*path, at))) for at, part in enumerate(parts)]
@@ -180,8 +150,27 @@ def _in_turn(steps: list[Convert]) -> Convert:
     return convert
 
 
-def _place(doubts: Doubts, start: int, key: str | int) -> None:
-    doubts[start:] = [((key, *path), why) for path, why in doubts[start:]]
+def _each_item(
+    kind: type, pairs: Callable[[Any], Iterable[tuple[Any, Any]]], for_key: Callable[[Any], Convert]
+) -> Convert:
+    """Converts the items of an object or a list, which is copied only if one changes."""
+
+    def convert(value: Any, doubts: Doubts) -> Any:
+        if not isinstance(value, kind):
+            return value
+        result: Any = value
+        for key, item in pairs(value):
+            known = len(doubts)
+            converted = for_key(key)(item, doubts)
+            if converted is not item:
+                if result is value:
+                    result = kind(value)
+                result[key] = converted
+            if doubts:
+                doubts[known:] = [((key, *path), why) for path, why in doubts[known:]]
+        return result
+
+    return convert
 
 
 def _types(node: dict[str, Any]) -> set[str]:

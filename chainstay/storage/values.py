@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from chainstay import exact_json
-from chainstay.json_values import Row, digest, dumps, loads
+from chainstay.json_values import Row, digest, dumps, dumps_flat, loads
 from chainstay.notation import find_cells, may_hold_cells, notations_in, with_notations
 from chainstay.protocol.messages import Value
 from chainstay.storage.blobs import Blobs
@@ -131,7 +131,9 @@ class Values:
                 columns.update(row)
             if may_hold_cells(row):
                 with_cells[len(page)] = row
-            page.append(dumps(row))
+                page.append(dumps(row))
+            else:
+                page.append(dumps_flat(row))
             size += len(page[-1])
             if len(page) == PAGE_ROWS or size > PAGE_BYTES:
                 flush()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,11 @@ def with_notations(source: Source, decimal: str | None, dates: str | None, *, st
 
 def _may_be_unclear(records: list[Record]) -> bool:
     """A quick test, which spares most files a look at each cell."""
-    text = "\n".join([value for _, row, _ in records for value in row.values() if type(value) is str])
+    values = list(filter(None, chain.from_iterable([row.values() for _, row, _ in records])))
+    try:
+        text = "\n".join(values)
+    except TypeError:  # Only a CSV file's cells are all text.
+        text = "\n".join([value for value in values if type(value) is str])
     shape = text.encode(errors="replace").translate(_SHAPES)
     return b"0.000" in shape or b"..000" in shape
 

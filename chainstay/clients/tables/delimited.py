@@ -74,7 +74,9 @@ def _records(path: Path, file: TextIO, separator: str, **dialect: Any) -> Iterat
     line = 1
     try:
         for cells in reader:
-            if cells and cells[0][:1] in _MARKDOWN_STARTS and _is_markdown(cells, line):
+            if all(cells) and "'" not in (text := "".join(cells)) and text[:1] not in _MARKDOWN_STARTS:
+                yield line, cells  # As most lines are, with no look at each cell.
+            elif cells and cells[0][:1] in _MARKDOWN_STARTS and _is_markdown(cells, line):
                 if cells[0].startswith("`"):
                     yield line, []  # What follows a closing fence is set apart, as by an empty line.
             else:

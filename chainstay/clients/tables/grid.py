@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from chainstay.clients.tables.files import Record, empty, invalid
 
@@ -16,7 +17,8 @@ _VALUE = re.compile(rf"[-+$€£]?\d[\d.,:/ T-]*%?|https?://\S+|{_EMAIL.pattern}
 _YEAR = re.compile(r"(?:19|20)\d\d")
 
 
-class Line(NamedTuple):
+@dataclass(slots=True)
+class Line:
     """A line that is not empty. An empty cell is None."""
 
     number: int
@@ -49,7 +51,8 @@ def rows(path: Path, lines: Iterator[Line]) -> Iterator[Record]:
     if _spans_two_lines(*sample[start:]):
         raise invalid(path, "the header seems to take two lines. Keep one, which names every column.", header.number)
     unused = [name for at, name in unnamed if all(at not in line.filled() for line in sample[start:])]
-    for number, cells, after_gap in chain(sample[start + 1 :], lines):
+    for line in chain(sample[start + 1 :], lines):
+        cells = line.cells
         if cells == header.cells and width > 1:  # Exports that were joined, or printed page by page.
             continue
         if len(cells) < width:
@@ -59,12 +62,12 @@ def rows(path: Path, lines: Iterator[Line]) -> Iterator[Record]:
                 f"there are {len(cells)} cells, but the header on line {header.number} has {width}. "
                 "Put quotes round a cell that holds the separator, or name the extra column."
             )
-            raise invalid(path, message, number)
-        row = dict(zip(names, cells, strict=False))
+            raise invalid(path, message, line.number)
+        row = dict(zip(names, cells))  # noqa: B905  (the keyword would cost a tenth of the reading)
         for name in unused:
             if _blank(row[name]):
                 del row[name]
-        yield number, row, after_gap
+        yield line.number, row, line.after_gap
 
 
 def header_position(path: Path, sample: list[Line]) -> int:

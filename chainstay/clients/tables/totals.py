@@ -107,7 +107,7 @@ def _may_be_foot(row: dict[str, Any]) -> bool:
 def _starts_with_label(row: dict[str, Any]) -> bool:
     for cell in row.values():
         if cell is not None:
-            return isinstance(cell, str) and _LABEL(cell) is not None
+            return isinstance(cell, str) and not cell[-1:].isdigit() and _LABEL(cell) is not None
     return False
 
 
