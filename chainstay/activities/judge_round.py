@@ -32,7 +32,10 @@ async def judge_round(query: Query) -> Round:
     except ChainstayError as error:
         secrets = (await runtime.definitions.of(query.run)).secrets
         return Round(done=True, error=Failure(code=error.code, message=secrets.redact(error.message)))
-    collected = await values.pack(await values.table(items)) if items else None
+    # The last round's answer is kept whole, so only the earlier ones would lose their files and images.
+    rest = [] if done or repeat.collect is None else step.rest(output)
+    parts = {name: await values.table(part) for name, part in (("rows", items), ("content", rest)) if part}
+    collected = await values.pack(parts) if parts else None
     return Round(done=done, result=await values.pack(result), collected=collected)
 
 

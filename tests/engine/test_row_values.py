@@ -1,5 +1,7 @@
 """What a table's steps do with values, and what they say about it."""
 
+import json
+
 import pytest
 
 from tests.support.flows import call, each, flow, ids, value
@@ -112,3 +114,20 @@ async def test_an_unflagged_error_in_several_blocks_is_no_success(project):
     async with scripted() as server:
         record = await project.run(answering(server), result(content=[text("Error: no table"), text("See the docs.")]))
     assert record.error.code == "outcome_unknown"
+
+
+@pytest.mark.parametrize("table", [False, True])
+async def test_collecting_rounds_keeps_the_files_of_each(project, table):
+    files = [{"type": "resource", "resource": {"uri": f"repo://{n}.md", "text": "# A"}} for n in range(3)]
+    pages = [{"items": [{"n": n}] if n else [], "next": (n + 1) % 3} for n in range(3)]
+    replies = [result(content=[text(json.dumps(page)), file]) for page, file in zip(pages, files, strict=True)]
+    fields = {
+        "arguments": {"reply": "{{ input[previous.next or 0] }}"},
+        "repeat": {"until": "not result.next", "collect": "items"},
+    }
+    async with scripted() as server:
+        written = answering(server, **fields, **({"for_each": [1], "mode": "replace"} if table else {}))
+        output = (await project.run(written, replies)).output
+    assert [row["n"] for row in output["rows"]] == [1, 2]
+    content = output["rows"][0]["a_content"] if table else output["content"]
+    assert [block for block in content if table or block["type"] != "text"] == files
