@@ -208,7 +208,7 @@ def _signature(path: Path) -> tuple[int, ...] | None:
 
 
 def store_flow(flow: Flow) -> dict[str, Any]:
-    return flow.model_dump(mode="json", exclude_unset=True)
+    return flow.as_written()
 
 
 def unknown_connection(name: str, known: list[str]) -> str:

@@ -2,9 +2,12 @@
 
 import math
 import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
+
+from chainstay.json_values import dumps, loads
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = r"(\d+(?:\.\d+)?) *(ms|s|m|h|d|w) *"
@@ -16,7 +19,7 @@ def seconds(value: Any) -> float:
     total = math.nan
     if isinstance(value, str) and re.fullmatch(f"(?:{_PART})+", value.strip()):
         total = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, value))
-    elif type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(r" *\d+(\.\d+)? *", value)):
+    elif type(value) in (int, float, Decimal) or (isinstance(value, str) and re.fullmatch(r" *\d+(\.\d+)? *", value)):
         total = float(value)
     if not 0 <= total <= _LONGEST:
         raise ValueError(
@@ -30,7 +33,7 @@ def _listed(value: Any) -> Any:
 
 
 def _printed(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool | int | float) else value
+    return str(value).lower() if isinstance(value, bool | int | float | Decimal) else value
 
 
 def _expression(value: Any) -> Any:
@@ -54,3 +57,7 @@ class Spec(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, serialize_by_alias=True, defer_build=True
     )
+
+    def as_written(self, exclude: set[str] | None = None) -> dict[str, Any]:
+        """The fields that were set, as JSON values. Pydantic's own JSON mode would make text of a long number."""
+        return loads(dumps(self.model_dump(exclude_unset=True, exclude=exclude)))  # type: ignore[no-any-return]

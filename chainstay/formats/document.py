@@ -1,7 +1,6 @@
 """A YAML or JSON file as plain data, with the line of each part."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from ruamel.yaml.reader import ReaderError
 
 from chainstay import limits
 from chainstay.errors import ChainstayError
+from chainstay.exact_json import fraction
 from chainstay.flow.checks import Keys, Problem
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -83,7 +83,7 @@ def parse_document(text: str, path: Path) -> Document:
 
 def _parse_json(text: str, document: Document) -> None:
     try:
-        document.data = json.loads(text, parse_constant=str, parse_float=_plain_float)
+        document.data = json.loads(text, parse_constant=str, parse_float=_fraction_or_text)
     except json.JSONDecodeError as error:
         message = (
             f"not valid JSON: {error.msg} at column {error.colno}. Check the commas and quotes; JSON has no comments."
@@ -96,8 +96,11 @@ def _parse_json(text: str, document: Document) -> None:
     _locate_json(text, document.lines)
 
 
-def _plain_float(text: str) -> float | str:
-    return float(text) if math.isfinite(float(text)) else text
+def _fraction_or_text(text: str) -> Any:
+    try:
+        return fraction(text)
+    except ValueError:
+        return text
 
 
 def _locate_json(text: str, lines: dict[Keys, int]) -> None:
@@ -220,7 +223,7 @@ class _Builder:
 
 
 def _plain(text: str) -> Any:
-    return json.loads(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else _WORDS.get(text, text)
+    return json.loads(text, parse_float=_fraction_or_text) if _NUMBER.fullmatch(text) else _WORDS.get(text, text)
 
 
 def _whole_characters(text: str, line: int) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from copy import deepcopy
+from decimal import Decimal
 from functools import reduce
 from io import StringIO
 from operator import getitem
@@ -53,11 +54,15 @@ class _Representer(RoundTripRepresenter):
         style = "|" if is_block else '"' if is_quoted or text == "<<" else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
+    def long_number(self, number: Decimal) -> Any:
+        return self.represent_scalar("tag:yaml.org,2002:float", str(number))
+
     def null(self, _: None) -> Any:
         return self.represent_scalar("tag:yaml.org,2002:null", "null")
 
 
 _Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(Decimal, _Representer.long_number)
 _Representer.add_representer(type(None), _Representer.null)
 
 

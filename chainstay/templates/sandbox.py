@@ -2,16 +2,19 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from functools import reduce
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, nodes
+from jinja2.lexer import TokenStream
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
+from chainstay.exact_json import fraction
 from chainstay.json_values import MISSING, explain_missing, lookup
 from chainstay.notation import made_from
 from chainstay.templates import arithmetic, filters, quota
@@ -59,6 +62,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
         self.tests = {**self.tests, **arithmetic.TESTS}
 
+    def _tokenize(
+        self, source: str, name: str | None, filename: str | None = None, state: str | None = None
+    ) -> TokenStream:
+        tokens = _exact_numbers(self.lexer.tokeniter(source, name, filename, state))
+        return TokenStream(self.lexer.wrap(tokens, name, filename), name, filename)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, LoopContext | Namespace) or hasattr(type(obj), "_fields"):
             return super().getattr(obj, attribute)
@@ -93,6 +102,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call_unop(self, context: Context, operator: str, arg: Any) -> Any:
         return arithmetic.calculate(self.unop_table[operator], arithmetic.operands("-", 0, arg)[1])
+
+
+def _exact_numbers(tokens: Iterable[tuple[int, str, str]]) -> Iterator[tuple[int, str, str]]:
+    """Jinja would round a long fraction, so it is given `('DIGITS' | float)` in its place."""
+    for line, kind, text in tokens:
+        if kind == "float" and isinstance(fraction(digits := text.replace("_", "")), Decimal):
+            kinds = ("operator", "string", "operator", "name", "operator")
+            yield from zip([line] * 5, kinds, ("(", repr(digits), "|", "float", ")"), strict=True)
+        else:
+            yield line, kind, text
 
 
 def _allow_product(value: Any, times: Any) -> None:

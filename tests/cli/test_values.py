@@ -128,6 +128,16 @@ def test_a_long_number_keeps_its_digits_in_single_calls_and_exports(shell, bare)
     assert (shell.directory / "out.csv").read_text().split() == ["v", LONG]
 
 
+@pytest.mark.parametrize("name", ["literal.yaml", "literal.json"])
+def test_a_long_number_in_a_flow_file_keeps_its_digits(shell, bare, name):
+    take = call("take", "take", plain="LONG", computed=f"{{{{ -{LONG} + 1 }}}}", default="{{ input.v }}")
+    written = {"inputs": {"v": {"type": "number", "default": "LONG"}}, "steps": [take | {"timeout": "LONGER"}]}
+    text = json.dumps(written).replace('"LONG"', LONG).replace('"LONGER"', "30.000000000000000001")
+    (shell.directory / name).write_text(text)
+    shell("run", name)
+    assert bare() == [exact(f'{{"plain":{LONG},"computed":-12345678901234566.89,"default":{LONG}}}')]
+
+
 def test_a_script_refuses_a_number_that_it_would_round(shell):
     path = shell.write(
         {"steps": [{"id": "s", "type": "script", "with": {"v": "{{ input }}"}, "javascript": "return v"}]}

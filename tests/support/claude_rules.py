@@ -55,7 +55,7 @@ def signature(body, before, thinking):
 
     bound = [[bare(each) for each in blocks_of(body.get(part) or [])] for part in ("system", "tools")]
     bound += [[(role, bare(block)) for role, block in before], thinking]
-    return hashlib.sha256(json.dumps(bound, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(bound, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def check_request(headers, body, *, api_key, models, paused, thought_before, window=None):

@@ -37,6 +37,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from chainstay import exact_json
 from tests.support.claude_connector import Connector
 from tests.support.claude_rules import Rejected, check_request, need, signature, transcript
 from tests.support.claude_script import Fault, Status, reply
@@ -123,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.claude = self.server.claude
         self.streaming = False
         size = int(self.headers["content-length"])
-        self.body = json.loads(self.rfile.read(size))
+        self.body = exact_json.decode(self.rfile.read(size).decode())
         try:
             need(size <= 32 * 1024 * 1024, "Request exceeds the maximum size", 413)
             self.claude.admit(self.path, {name.lower(): value for name, value in self.headers.items()}, self.body)
@@ -209,7 +210,7 @@ class _Handler(BaseHTTPRequestHandler):
             start = block | {"thinking": "", "signature": ""}
             deltas = [{"type": f"{key}_delta", key: block[key]} for key in ("thinking", "signature")]
         elif "input" in block:
-            start, text = block | {"input": {}}, json.dumps(block["input"])
+            start, text = block | {"input": {}}, _json(block["input"]).decode()
             pieces = [text[: len(text) // 2], text[len(text) // 2 :]]
             deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces[: 1 if half else 2]]
         index = len(self.content)
@@ -242,7 +243,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.streaming:
             self._chunk(b"")
         else:
-            data = json.dumps(body).encode()
+            data = _json(body)
             self._head(code, {"content-type": "application/json", "content-length": len(data), **(headers or {})})
             self.wfile.write(data)
 
@@ -251,3 +252,8 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"request-id": f"req_{next(self.claude.ids)}", **headers}.items():
             self.send_header(name, value)
         self.end_headers()
+
+
+def _json(value):
+    """A `Decimal` is written as a number, with all its digits."""
+    return exact_json.untag_json(json.dumps(exact_json.tagged(value)).encode())

@@ -11,6 +11,8 @@ import time
 from contextlib import asynccontextmanager, suppress
 from uuid import uuid4
 
+from chainstay.exact_json import decode
+
 OK = '{"jsonrpc": "2.0", "id": $ID, "result": {"content": [{"type": "text", "text": "ok"}]}}'
 
 
@@ -73,7 +75,7 @@ class Scripted:
             return 200, {}, b""
         if verb != "POST" or (self.legacy and target == "/mcp"):
             return self.legacy or 405, {}, b""
-        message, fields = json.loads(body), {"content-type": "application/json"}
+        message, fields = decode(body.decode()), {"content-type": "application/json"}
         method, session = message.get("method"), headers.get("mcp-session-id")
         self.methods.append(method)
         if session and session not in self.sessions:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from chainstay.clients.claude.reply import Assembly, Json, Reply
 from chainstay.errors import ChainstayError
+from chainstay.exact_json import encode, parsed_or_text
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -41,12 +42,12 @@ class Claude:
         assembly = Assembly(on_text)
         attempt = Attempt(request, assembly.reply, client.base_url.netloc.decode(), client.api_key or client.auth_token)
         try:
-            # Plain JSON in and out, so that blocks which the SDK does not know come through untouched.
+            # Plain JSON in and out, so that blocks which the SDK does not know and long numbers come through untouched.
             answer: Any = await client.post(
                 "/v1/messages",
-                body={**request, "stream": stream},
+                content=encode({**request, "stream": stream}).encode(),
                 options={"headers": {"anthropic-beta": CONNECTOR_BETA} if request.get("mcp_servers") else {}},
-                cast_to=object,
+                cast_to=object if stream else str,
                 stream=stream,
                 stream_cls=anthropic.AsyncStream[Any],
             )
@@ -54,7 +55,7 @@ class Claude:
                 async with answer:
                     async for event in answer:
                         assembly.add(event)
-            elif isinstance(answer, dict) and isinstance(answer.get("content"), list):
+            elif isinstance(answer := parsed_or_text(answer), dict) and isinstance(answer.get("content"), list):
                 assembly.reply.message.update(answer)
         except (anthropic.APIError, json.JSONDecodeError) as error:
             # With its stop reason the reply is complete, whatever happens to the connection afterwards.

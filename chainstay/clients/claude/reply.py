@@ -1,11 +1,11 @@
 """Claude's reply: put together from a stream, and refused unless it is whole."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from chainstay.errors import ChainstayError, NotRunError
+from chainstay.exact_json import decode
 
 Json = dict[str, Any]
 
@@ -136,8 +136,8 @@ class Assembly:
     def _close(self, block: Json, arguments: str, *, incomplete: bool) -> None:
         try:
             if arguments:
-                block["input"] = json.loads(arguments)
-        except ValueError:
+                block["input"] = decode(arguments)
+        except (ValueError, RecursionError):
             incomplete = True
         if incomplete:
             self._garbled = True

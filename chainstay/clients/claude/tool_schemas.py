@@ -3,7 +3,6 @@
 The result only guides the model, and may be looser: arguments are still checked against the server's own schema.
 """
 
-import json
 from typing import Any
 
 import jsonschema_rs
@@ -11,6 +10,7 @@ import jsonschema_rs
 from chainstay import limits
 from chainstay.clients.claude.names import fingerprinted, is_plain
 from chainstay.clients.claude.reply import Json
+from chainstay.exact_json import encode
 from chainstay.json_schema.repair import Path, resolve
 
 _WRAPPER = "value"
@@ -146,7 +146,7 @@ def _form(choice: Json) -> str:
     properties, required = choice.get("properties", {}), choice.get("required", ())
     words = []
     for name in dict.fromkeys([*required, *properties]):
-        fixed = f" = {json.dumps(properties[name]['const'])}" if "const" in properties.get(name, {}) else ""
+        fixed = f" = {encode(properties[name]['const'])}" if "const" in properties.get(name, {}) else ""
         words.append(f"{name}{fixed}{'' if name in required else ' (optional)'}")
     return f"({', '.join(words)})"
 

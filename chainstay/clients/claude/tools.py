@@ -1,6 +1,5 @@
 """Presents MCP servers, tools and results in the forms that Claude's API accepts."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -104,7 +103,7 @@ def _blocks(block: Json, *, images: bool) -> list[Json]:
         case {"type": "resource", "resource": {"blob": str(data)} as resource}:
             shown = _binary("file", resource.get("mimeType"), data, images=images)
             return [_text(f"[Resource {resource.get('uri')}]"), shown]
-    rest = json.dumps({key: value for key, value in block.items() if key != "type" and value}, ensure_ascii=False)
+    rest = encode({key: value for key, value in block.items() if key != "type" and value})
     kind = "Link to a resource" if block.get("type") == "resource_link" else f"Content of type {block.get('type')}"
     return [_text(f"[{kind}: {rest}]")]
 

@@ -5,7 +5,7 @@ cannot fork it, and `retry` carries on after the last reply.
 """
 
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 from chainstay.clients.claude.messages import calls_of, sendable, text_of
 from chainstay.clients.claude.reply import Json, Reply
@@ -28,7 +28,14 @@ class Offer(Message):
     write: bool
 
 
-class Opening(Message):
+class _Stored(Message):
+    @classmethod
+    def from_json(cls, content: bytes) -> Self:
+        """Pydantic's own parser would round a long number."""
+        return cls.model_validate(loads(content))
+
+
+class Opening(_Stored):
     """How a conversation begins."""
 
     prompt: Prompt
@@ -37,7 +44,7 @@ class Opening(Message):
     tools: list[Json] = []
 
 
-class Exchange(Message):
+class Exchange(_Stored):
     """One reply of Claude's, and what it was a reply to."""
 
     said: list[Json] = []
@@ -90,18 +97,16 @@ class Conversation:
         await self._blobs.create(f"{self.folder}/opening", self._cleaned(opening))
 
     async def opening(self) -> Opening:
-        return await self._blobs.load(f"{self.folder}/opening", Opening.model_validate_json)
+        return await self._blobs.load(f"{self.folder}/opening", Opening.from_json)
 
     async def length(self) -> int:
         return len(await self._blobs.names(f"{self.folder}/turns"))
 
     async def exchanges(self, start: int, stop: int) -> list[Exchange]:
-        return await self._blobs.load_all(
-            [self._key(turn) for turn in range(start, stop)], Exchange.model_validate_json
-        )
+        return await self._blobs.load_all([self._key(turn) for turn in range(start, stop)], Exchange.from_json)
 
     async def find(self, turn: int) -> Exchange | None:
-        return await self._blobs.load_if_there(self._key(turn), Exchange.model_validate_json)
+        return await self._blobs.load_if_there(self._key(turn), Exchange.from_json)
 
     async def append(self, turn: int, exchange: Exchange, *, writes: bool) -> Exchange:
         """Gives the exchange that stands, which is another attempt's if that was first."""
@@ -109,8 +114,8 @@ class Conversation:
         if writes:
             await self.bind()
         if await self._blobs.create(self._key(turn), content):
-            return Exchange.model_validate_json(content)
-        return await self._blobs.load(self._key(turn), Exchange.model_validate_json)
+            return Exchange.from_json(content)
+        return await self._blobs.load(self._key(turn), Exchange.from_json)
 
     def _key(self, turn: int) -> str:
         return f"{self.folder}/turns/{turn:07}"

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import IntEnum
 
 from chainstay import limits
@@ -67,7 +68,7 @@ class Code:
 
 
 def constant(value: object) -> Code:
-    source = str(value).lower() if value is None or isinstance(value, bool) else repr(value)
+    source = str(value).lower() if value is None or isinstance(value, bool | Decimal) else repr(value)
     return Code(source, Binds.LOOSELY if source.startswith("-") else Binds.ATOM, constant=True)
 
 

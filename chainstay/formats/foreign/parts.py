@@ -9,7 +9,7 @@ from typing import Any
 
 from chainstay import limits
 from chainstay.errors import suggest
-from chainstay.exact_json import decoder
+from chainstay.exact_json import decoder, encode
 from chainstay.flow.checks import Keys
 from chainstay.json_values import as_text, kind_of
 
@@ -35,7 +35,7 @@ def read_json(text: str) -> Any:
     reader.strict = False  # People press Enter inside such strings.
     try:
         value = reader.decode(text)
-        json.dumps(value, ensure_ascii=False).encode()
+        encode(value).encode()
         level = [value]
         for _ in range(limits.NESTING // 2):
             level = [item for each in level for item in _inside(each)]

@@ -1,11 +1,15 @@
 """The agent's loop, against a real MCP server."""
 
 import json
+from decimal import Decimal
+
+import pytest
 
 from tests.support.claude_script import by_turn, half_tool_use, reply, status, tool_use
 from tests.support.flows import call, called, flow, ids
 from tests.support.project import until
 from tests.support.prompts import agent, results, turn_of
+from tests.support.scripted_server import result, scripted
 from tests.support.servers import Ledger, is_running
 
 
@@ -272,3 +276,18 @@ async def test_it_starts_by_type_and_takes_chat_messages(project, claude, ledger
     assert api.requests[0]["messages"] == chat[1:]
     assert api.requests[0]["system"].startswith("Be brief.\n\n")
     assert json.dumps({"type": "object"}, separators=(",", ":")) in api.requests[0]["system"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_claudes_long_numbers_keep_their_digits(project, claude, stream):
+    amount = {"amount": Decimal("12345678901234567.89")}
+    api = claude([reply(tool_use("pay", amount)), "Done."])
+    async with scripted() as server:
+        schema = {"type": "object", "properties": {"amount": {"type": "number"}}}
+        server.pages = {None: result(tools=[{"name": "pay", "inputSchema": schema}])}
+        connections = {"acme": {"url": server.url, "writes": "allow"}}
+        record = await project.run({"connections": connections, "steps": [agent(stream=stream)]})
+    assert server.calls == [amount]
+    assert (
+        api.requests[1]["messages"][1]["content"][0]["input"] == record.output["tool_calls"][0]["arguments"] == amount
+    )
