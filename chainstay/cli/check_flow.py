@@ -93,6 +93,7 @@ def _written(flow: Flow, shared: Connections) -> list[Any]:
     accounts = {step.account for step in flow.steps if isinstance(step, ClaudeStep)}
     return [
         flow.output,
+        flow.webhook and flow.webhook.model_dump(),
         [value for step in flow.steps for _, value, _ in step.templates()],
         [each.model_dump() for name, each in (shared.connections | flow.connections).items() if name in names],
         [each.model_dump() for name, each in (shared.accounts | flow.accounts).items() if name in accounts],

@@ -10,7 +10,10 @@ from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import graph
 from chainstay.flow.connection import Connections
 from chainstay.flow.model import Flow
+from chainstay.flow.webhook import REQUEST_NAMES, Webhook, is_credential_header
+from chainstay.secrets.finding import is_secret_name
 from chainstay.templates.render import template, texts, uses_data
+from chainstay.templates.sandbox import VARIABLE
 
 Keys = tuple[Any, ...]
 _EVERYWHERE = ("input", "rows", "steps", "run")
@@ -36,6 +39,9 @@ def check_flow(flow: Flow) -> Iterator[Problem]:
             yield from _check_templates(value, ("steps", index, field), seen, flow, before)
     yield from _check_templates(flow.output, ("output",), _EVERYWHERE, flow, ids)
     yield from check_connections(flow, flow)
+    if flow.webhook:
+        yield from _check_webhook(flow.webhook)
+        yield from _check_webhook_input(flow, flow.webhook.input)
 
 
 def check_connections(file: Connections, flow: Flow | None = None) -> Iterator[Problem]:
@@ -81,6 +87,32 @@ def _check_edges(flow: Flow, ids: list[str]) -> Iterator[Problem]:
             f"steps wait for each other in a cycle: {' → '.join(cycle)}. A step without `needs` waits for the one "
             "above it; use `repeat` for a loop.",
         )
+
+
+def _check_webhook(webhook: Webhook) -> Iterator[Problem]:
+    own = {name for name, _ in VARIABLE.findall(webhook.secret or "")}
+    for field, value in webhook.templates():
+        problems = list(_check_templates(value, ("webhook", field), REQUEST_NAMES))
+        yield from problems
+        for at, text in texts(value, ("webhook", field)) if not problems else ():
+            for read in template(text).paths if uses_data(text) else ():
+                if read[0] == "headers" and read[1:] and is_credential_header(read[1]):
+                    yield Problem(at, f"the header {read[1]!r} carries credentials, so templates do not see it.")
+                elif field == "key" and webhook.is_replayable(read):
+                    cause = f"`verify: {webhook.verify}` does not cover `{read[0]}`, so a replay could change this key"
+                    yield Problem(at, f"{cause} and start a second run. Take it from `body`, or remove it.")
+            for name, _ in VARIABLE.findall(text) if field == "input" else ():
+                if name in own or is_secret_name(name):
+                    yield Problem(at, f"an input is stored, and ${{{name}}} is a credential. Write it in the step.")
+
+
+def _check_webhook_input(flow: Flow, given: Any) -> Iterator[Problem]:
+    if flow.inputs is not None and isinstance(given, dict):
+        for name in given.keys() - flow.inputs.keys() - {"rows"}:
+            known = suggest(name, flow.inputs, "inputs")
+            yield Problem(("webhook", "input", name), f"there is no input {name!r}. {known}")
+        for name in set(flow.input_schema()["required"]) - given.keys():
+            yield Problem(("webhook", "input"), f"the input {name!r} is missing. Add it, or give it a default.")
 
 
 def _check_templates(

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from pydantic import Field, SerializeAsAny
+from pydantic import Field, SerializeAsAny, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from chainstay.flow.connection import Connections
 from chainstay.flow.fields import Columns, Spec, Text
 from chainstay.flow.step import Step
+from chainstay.flow.webhook import Webhook
 
 
 class Origin(Spec):
@@ -30,6 +31,8 @@ class Flow(Connections):
     """A JSON Schema per input, required unless it has a default. Without this section any input is taken."""
     columns: Columns = {}
     """Types for the columns of `--rows`: `string`, `integer`, `number`, `boolean` or `date`."""
+    webhook: Webhook | None = None
+    """Lets an HTTP request start it."""
     steps: list[SerializeAsAny[Step]] = Field(min_length=1)
     """The steps, in order."""
     output: Any = None
@@ -37,6 +40,12 @@ class Flow(Connections):
     max_total_tokens: int | None = Field(default=None, ge=1)
     """A run that uses more of Claude's tokens than this is stopped."""
     origin: SkipJsonSchema[Origin | None] = None
+
+    @field_validator("webhook", mode="before")
+    @classmethod
+    def _empty_section(cls, written: Any) -> Any:
+        """A bare `webhook:` lacks its `verify`, and must not pass for a flow with no webhook."""
+        return {} if written is None else written
 
     def input_schema(self) -> dict[str, Any]:
         if self.inputs is None:

@@ -35,6 +35,8 @@ def without_credentials(flow: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
 
 
 def _name(flow: dict[str, Any], keys: Keys) -> str:
+    if keys[0] == "webhook":
+        return "WEBHOOK_SECRET"
     holder = reduce(getitem, keys[:-1], flow)
     owner = flow["steps"][keys[1]]["id"] if keys[0] == "steps" else keys[1]
     if "servers" in keys and isinstance(holder, dict):

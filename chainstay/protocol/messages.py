@@ -36,6 +36,8 @@ class Options(Message):
     """It is a sub-flow for one row of a table, or is inside one."""
     quiet: bool = False
     """Start no notification, because this run is one."""
+    webhook: str | None = None
+    """Set if a webhook started it: a digest of what was sent."""
     host: dict[str, str] = {}
     """Where `chainstay run` found things, for the commands that carry it on."""
 

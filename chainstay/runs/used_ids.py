@@ -17,14 +17,20 @@ from chainstay.storage.journal import generation_of
 from chainstay.storage.namespace_marker import marker_name
 
 
+class UsedIdError(ChainstayError):
+    """The id belongs to an earlier run, which cannot stand for the one that was asked for."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("invalid_input", message)
+
+
 async def refuse_if_forgotten(client: Client, runtime: Runtime, run_id: str) -> None:
     """Temporal has no such run. If the store has its calls, it did run, and Temporal has since deleted it."""
     folder = run_folder(run_id)
     for token in await runtime.blobs.names(folder):
         names = await runtime.blobs.names(f"{folder}/{token}")
         if await marker_name(client) in names and any(generation_of(name) is not None for name in names):
-            raise ChainstayError(
-                "invalid_input",
+            raise UsedIdError(
                 f"The id {run_id} belongs to a run that Temporal no longer retains, so no other was started. Choose "
                 "another id, or free this one with `chainstay prune`.",
             )
@@ -45,9 +51,7 @@ async def refuse_if_different(runtime: Runtime, run: Run, given: Any, rows: Iter
         what = "another input"
     else:
         return
-    raise ChainstayError(
-        "invalid_input", f"The id {run.id} belongs to a run with {what}, so nothing was started. Choose another."
-    )
+    raise UsedIdError(f"The id {run.id} belongs to a run with {what}, so nothing was started. Choose another.")
 
 
 def _differ(first: Iterable[Any], second: Iterable[Any]) -> bool:

@@ -54,7 +54,9 @@ def find_credentials(data: Any) -> Iterator[tuple[Keys, str]]:
     for keys, text in texts(data):
         fields = set(keys[2:] if keys[:1] == ("steps",) else keys[:1])
         outermost = keys[2:3] if keys[:1] == ("steps",) else keys[:1]
-        if _NOT_SENT.isdisjoint(outermost) and fields & (_SERVER_FIELDS | _DATA_FIELDS):
+        if keys == ("webhook", "secret"):
+            yield keys, text
+        elif _NOT_SENT.isdisjoint(outermost) and fields & (_SERVER_FIELDS | _DATA_FIELDS):
             name = flag if keys[-2:-1] == ("args",) else str(keys[-1])
             found = _in_text(text, name, keys, strict=bool(fields & _DATA_FIELDS))
             yield from ((keys, secret) for secret in dict.fromkeys(found) if secret and not uses_data(secret))

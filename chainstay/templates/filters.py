@@ -230,7 +230,10 @@ _METHODS: dict[type, dict[str, Callable[..., Any]]] = {
         "join": lambda separator, items: join(items, separator),
         "replace": replace,
     },
-    dict: {name: getattr(dict, name) for name in ("get", "items", "keys", "values")},
+    dict: {
+        **{name: getattr(dict, name) for name in ("items", "keys", "values")},
+        "get": lambda value, *args: value.get(*args),  # A request's headers have their own, which ignores case.
+    },
     list: {name: getattr(list, name) for name in ("count", "index")},
 }
 

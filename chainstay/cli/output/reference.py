@@ -11,6 +11,7 @@ from pydantic.json_schema import models_json_schema
 from chainstay.flow.connection import Account, Connection, Guardrail, OAuth, RateLimit
 from chainstay.flow.model import Flow
 from chainstay.flow.step import CallStep, Repeat, Retry, Step
+from chainstay.flow.webhook import Webhook
 from chainstay.nodes import NODES
 
 _WORDS = {"string": "text", "boolean": "true or false", "array": "list", "object": "mapping"}
@@ -65,6 +66,7 @@ def node_reference() -> str:
     lines = ["# Node reference", "", "`chainstay schema --markdown` generates this page from the node specs.", ""]
     lines += ["A duration is seconds, or text such as `500ms`, `10m` or `2d`.", ""]
     lines += section("## A flow", Flow)
+    lines += section("### Webhook", Webhook)
     lines += section("## Every step", Step)
     lines += section("### Retry", Retry)
     lines += section("## Steps that call", CallStep, Step.model_fields)
