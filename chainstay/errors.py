@@ -92,6 +92,15 @@ class TaskStartedError(Exception):
         self.task = task
 
 
+class NoEventYetError(Exception):
+    """The call waits for an event, for `seconds` at most from the first time that it says so."""
+
+    def __init__(self, event: str, seconds: float | None) -> None:
+        super().__init__(event)
+        self.event = event
+        self.seconds = seconds
+
+
 class TaskRequiredError(Exception):
     """The server turned the call away, because it runs that tool only as a task."""
 

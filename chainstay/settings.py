@@ -57,6 +57,10 @@ class Settings(BaseModel):
             raise PydanticCustomError("url", "give a scheme and a host with no path, such as https://flows.example.com")
         return url and url.rstrip("/").lower()
 
+    @property
+    def console_address(self) -> str:
+        return self.web_url or f"http://127.0.0.1:{WEB_PORT}"
+
     @classmethod
     def load(cls, **given: Any) -> Self:
         """The environment's settings, overridden by those given that are not None."""

@@ -54,6 +54,10 @@ KINDS = {
     "sub_flows": [{"id": "a", "type": "flow", "flow": "inner", "for_each": "{{ rows }}", "concurrency": 2}],
     "agent": [{"id": "a", "type": "agent", "prompt": "Go.", "connections": ["guarded"]}],
     "message": [{"id": "a", "type": "mcp_message", "prompt": "Go.", "connections": ["acme"]}],
+    "events": [
+        {"id": "a", "type": "wait_for", "event": "paid-{{ row.id }}", "for_each": "{{ rows }}"},
+        {"id": "b", "type": "flow", "flow": "listens", "needs": []},
+    ],
     "cancelled": [{"id": "a", "type": "wait", "duration": "1h"}],
     "retried": [call("a", "create", id=7), each("b", "put", concurrency=1), value("c", done="{{ steps.b.succeeded }}")],
 }
@@ -70,6 +74,8 @@ async def settle(project, run_id):
 async def record_all(project, remote):
     project.write(flow(None, call("a", "create", id=1) | GUARDED), "inner")
     project.write(flow(None, {"id": "a", "type": "log", "message": "{{ input.kind }}"}), "tell")
+    project.write(flow(None, {"id": "a", "type": "wait_for", "event": "paid-2"}, remember={"n": 1}), "listens")
+    project.write(flow(None, {"id": "a", "type": "log", "message": "{{ input.status }}"}), "alert")
     await set_pause(project.runs.client, "held", "all")
     for kind, steps in KINDS.items():
         if kind == "confirmed":
@@ -83,6 +89,9 @@ async def record_all(project, remote):
         if kind == "paused":
             await asyncio.sleep(1.5)
             await set_pause(project.runs.client, "held", None)
+        for row in ids(3) if kind == "events" else ():
+            await asyncio.sleep(0.5)
+            await project.runs.client.get_workflow_handle(kind).signal("event", f"paid-{row['id']}")
         if kind == "cancelled":
             await asyncio.sleep(0.5)
             await handle.cancel()
@@ -134,7 +143,8 @@ async def main(directory):
                 "guarded": remote.connection(notify="tell"),
                 "limited": remote.connection(writes="allow", rate_limit={"per_second": 50}),
                 "local": local.connection(writes="allow"),
-            }
+            },
+            on_failure="alert",
         )
         async with project.worker():
             await record_all(project, remote)

@@ -1,4 +1,4 @@
-"""A run's last activity. It stores the state that a retry starts from, and renders the flow's output."""
+"""A run's last activity. It stores the state that a retry starts from, renders the output and does `remember`."""
 
 import asyncio
 from typing import Any
@@ -8,6 +8,7 @@ from temporalio import activity
 from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.redacted import RedactedResults
+from chainstay.engine.remember import remember
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps, loads
@@ -32,6 +33,11 @@ async def finish_run(ending: Ending) -> Evaluated:
     if not run.options.depth:
         await runtime.sessions.release(run.root)
     result = await _output(ending.state) if ending.completed else Evaluated()
+    if ending.completed and ending.state.remembers and not result.error:
+        try:
+            result.notes = await remember(runtime, ending.state)
+        except ChainstayError as error:
+            result = Evaluated(error=Failure(code=error.code, message=runtime.secrets.redact(error.message)))
     # The state stands witness for all that came before it, but only in a store that has not lost any of that.
     intact = not ending.state.witness or await runtime.blobs.exists(ending.state.witness)
     return result.model_copy(update={"stored": stored if intact else None})

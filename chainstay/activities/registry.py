@@ -6,6 +6,7 @@ from typing import Any
 from temporalio import activity
 
 from chainstay.activities.agent import agent
+from chainstay.activities.alert import alert
 from chainstay.activities.approval import approval
 from chainstay.activities.begin import begin
 from chainstay.activities.check_pause import check_pause
@@ -19,6 +20,7 @@ from chainstay.activities.finish_run import finish_run
 from chainstay.activities.gather_rounds import gather_rounds
 from chainstay.activities.http import http
 from chainstay.activities.judge_round import judge_round
+from chainstay.activities.keep_event import keep_event
 from chainstay.activities.load_output import load_output
 from chainstay.activities.log import log
 from chainstay.activities.mcp_call import mcp_call
@@ -35,6 +37,7 @@ from chainstay.activities.set_values import set_values
 from chainstay.activities.sub_flow import sub_flow
 from chainstay.activities.suspend_run import suspend_run
 from chainstay.activities.wait import wait
+from chainstay.activities.wait_for import wait_for
 from chainstay.activities.write_table import write_table
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
@@ -44,11 +47,11 @@ from chainstay.protocol.batch import Batch, BatchResult
 
 _NODE_TYPES = (
     *(mcp_call, discover_tools, mcp_resource, mcp_prompt, mcp_message_stream, agent, claude_turn, claude_tool),
-    *(set_values, script, http, sub_flow, read_table, write_table, wait, approval, log, fail),
+    *(set_values, script, http, sub_flow, read_table, write_table, wait, wait_for, approval, log, fail),
 )
 _AROUND_THE_STEPS = (
     *(begin, evaluate, repeat, judge_round, gather_rounds, check_pause, record_decision, notify),
-    *(save_overflow, suspend_run, close_sessions, finish_run, load_output),
+    *(keep_event, alert, save_overflow, suspend_run, close_sessions, finish_run, load_output),
 )
 
 

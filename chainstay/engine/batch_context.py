@@ -28,6 +28,7 @@ from chainstay.protocol.interrupts import (
     NeedsMoreTimeError,
     NeedsRegularActivityError,
 )
+from chainstay.storage.events import Inbox
 from chainstay.storage.journal import Journal, generation_folder
 from chainstay.storage.live_output import LiveOutput
 from chainstay.templates.render import render_text, texts, uses_data
@@ -73,6 +74,7 @@ class BatchContext:
         self.live_output = LiveOutput(
             runtime.blobs, batch.run.root, batch.step, self.secrets, streams=not self.for_rows
         )
+        self.inbox = Inbox(runtime.blobs, batch.run, many=self.table)
         self.heartbeat = Heartbeat(runtime.stalls, lambda: {**self.progress, "mark": self.journal.mark.model_dump()})
         self.relisted = -math.inf
         """When a call last had its server list the tools again."""

@@ -186,10 +186,13 @@ class BatchPass:
         """A person is asked only after a whole pass, so that the request covers every row that it will."""
         result = scheduler.interrupted or BatchResult()
         result.jobs = self._pipeline.jobs
-        if self._shared.table and (result.jobs or self._shared.batch.busy):
+        if self._shared.table and (result.jobs or self._shared.batch.busy or scheduler.listening):
             result.progress = {name: self._shared.progress[name] for name in ("phase", "total", "done", "failed")}
         if not (scheduler.cut_short or result.jobs or self._shared.batch.busy):
-            result.waits = scheduler.waits.all()
+            result.waits, result.listening = scheduler.waits.all(), bool(scheduler.listening)
+            if result.listening:
+                event = self._shared.secrets.redact(scheduler.first_event)
+                result.progress = (result.progress or {}) | {"event": event, "listening": scheduler.listening}
             result.wake_in = max(0.001, scheduler.wake_at - self._shared.now()) if scheduler.wake_at else 0
             result.retrying = None if self._shared.table or not result.wake_in else self._pipeline.rules.retrying
         if scheduler.tasks.wake_at and not scheduler.interrupted:

@@ -24,6 +24,7 @@ from chainstay.protocol.messages import Run, Value
 from chainstay.protocol.record import Usage, add_counts, total_tokens
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.entries import Entry
+from chainstay.storage.events import Inbox
 from chainstay.storage.live_output import LiveOutput
 from chainstay.storage.values import Values
 from chainstay.templates.render import render, render_text
@@ -144,6 +145,10 @@ class CallContext:
         if "answer" not in entry:
             return None
         return entry["resume"] | ({"resend": True} if entry.get("resend") else {}), entry["answer"]
+
+    @property
+    def inbox(self) -> Inbox:
+        return self._shared.inbox
 
     # The worker
 

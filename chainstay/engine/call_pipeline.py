@@ -18,6 +18,7 @@ from chainstay.engine.write_ledger import Written, move, written
 from chainstay.errors import (
     ChainstayError,
     LoginNeededError,
+    NoEventYetError,
     QuestionError,
     TaskRequiredError,
     TaskStartedError,
@@ -134,6 +135,9 @@ class CallPipeline:
                 self._batch.session_worker = self._batch.session_worker or await self._shared.runtime.sessions.offer()
             entry["attempts"], changed = attempts, True
             self.rules.question(entry, question)
+        except NoEventYetError as awaited:
+            entry["attempts"], changed = attempts, True
+            self.rules.listen(entry, awaited)
         except asyncio.CancelledError:
             if entry.get("attempts", 0) > attempts and entry["state"] in ("new", "sending"):
                 self.rules.cancelled(entry)

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -100,6 +101,13 @@ class Catalog:
     def has(self, name: str) -> bool:
         return any(self._name(path, loaded) == name for path, loaded in self.scan().items())
 
+    def as_far_as_readable(self, name: str) -> Flow | None:
+        """A flow without the fields that are broken, if its file can be made out at all."""
+        with suppress(ChainstayError):
+            path = self.path_of(name)
+            return (file.flow if (file := self._files.get(path)) else None) or self._load(path).good
+        return None
+
     def at(self, path: Path) -> Flow:
         """The flow in a file, once everything that it names is found to exist."""
         path = path.resolve()
@@ -148,6 +156,11 @@ class Catalog:
     def _unknown_names(self, flow: Flow) -> Iterator[Problem]:
         if flow.name.startswith("chainstay."):
             yield Problem(("name",), f"the name {flow.name!r} is taken by one of Chainstay's workflows. Set `name`.")
+        if flow.on_failure and flow.on_failure != flow.name:
+            try:
+                self.path_of(flow.on_failure)
+            except ChainstayError as error:
+                yield Problem(("on_failure",), error.message)
         for index, step in enumerate(flow.steps):
             for name in step.connections_used():
                 if isinstance(name, str) and name not in flow.connections and not uses_data(name) and "${" not in name:

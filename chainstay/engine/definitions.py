@@ -49,6 +49,10 @@ class RecordedFlow:
     def steps(self) -> dict[str, Step]:
         return {step.id: step for step in self.flow.steps}
 
+    @cached_property
+    def names_used(self) -> set[tuple[str, str | None]]:
+        return graph.names_used(self.flow)
+
     def redone(self, options: Options) -> set[str]:
         """The steps that a retry makes afresh, whatever became of them before."""
         if options.redo_from == "*":

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from chainstay.engine.callbacks import callback_url
+from chainstay.engine.remember import state_at_start
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
@@ -17,6 +19,9 @@ async def first_state(runtime: Runtime, launch: Launch) -> State:
     recorded = await runtime.definitions.of(run)
     flow = recorded.flow
     recorded.plan = recorded.plan or await asyncio.to_thread(_plan, runtime, flow)
+    run.inboxes = list(dict.fromkeys([run.journal, *run.inboxes]))
+    run.callback_url = await callback_url(runtime, run) if ("run", "callback_url") in recorded.names_used else None
+    has_state = flow.remember or any(name == "state" for name, _ in recorded.names_used)
     budgets = [each for each in (flow.max_total_tokens, launch.tokens_left) if each is not None]
     return State(
         format=FORMAT,
@@ -25,6 +30,8 @@ async def first_state(runtime: Runtime, launch: Launch) -> State:
         tuning=TUNING,
         input=launch.input,
         rows=launch.rows,
+        flow_state=await state_at_start(runtime, run, flow) if has_state else None,
+        remembers=any(each.flow.remember for each in recorded.flows.values()),
         output_reads=graph.reads(flow, flow.output) if "output" in flow.model_fields_set else None,
         max_tokens=min(budgets, default=None),
         timeout=launch.timeout,

@@ -86,3 +86,14 @@ async def save_launch(blobs: Blobs, launch: Launch) -> dict[str, str]:
     key = launch_key(launch.run.journal, launch.run.generation)
     await blobs.put(key, dumps(launch))
     return {"launch": key}
+
+
+async def save_message_launch(
+    runtime: Runtime, name: str, run_id: str, token: str, facts: dict[str, Any], *, timeout: float | None = None
+) -> dict[str, Any]:
+    """For a flow that tells people of another run, and takes those `facts` that it declares. Gives what starts it."""
+    flow = await asyncio.to_thread(runtime.catalog.named, name)
+    given = {key: value for key, value in facts.items() if flow.inputs is None or key in flow.inputs}
+    launch = await prepare_launch(runtime, lambda: flow, run_id, token, given, options=Options(quiet=True, depth=1))
+    launch.timeout = timeout
+    return {"flow": name, "id": run_id, "launch": await save_launch(runtime.blobs, launch)}

@@ -11,7 +11,15 @@ from chainstay.engine.call import Call, CallContext
 from chainstay.engine.metrics import record_tokens
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.write_ledger import Event, move
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, QuestionError, TransientError, UnprovenError
+from chainstay.errors import (
+    ChainstayError,
+    NoAnswerError,
+    NoEventYetError,
+    NotRunError,
+    QuestionError,
+    TransientError,
+    UnprovenError,
+)
 from chainstay.flow.step import CallStep
 from chainstay.json_values import follow, loads, shorten
 from chainstay.notation import notations_in
@@ -50,7 +58,11 @@ class ResendRules:
             and await self.recall(entry, await self._once.read(entry))
         ):
             return True
-        if state == "sending" and entry["unsafe"]:
+        if state == "listening":
+            if not (self._is_overdue(entry) or await self._shared.inbox.has(entry["event"])):
+                return False
+            move(entry, "repeat")
+        elif state == "sending" and entry["unsafe"]:
             entry["attempts"] = entry.get("attempts", 0) + 1
             self.in_doubt(entry, "connection", "The worker stopped while this write was being sent.", crashed=True)
         elif state == "sending" or (state == "job" and entry["key"] not in self._batch.busy):
@@ -182,6 +194,14 @@ class ResendRules:
         ask = {"message": self._secrets.redact(question.message), "answer_schema": question.schema}
         waits.park(self._batch, entry, "ask_question", ask)
 
+    def listen(self, entry: Entry, awaited: NoEventYetError) -> None:
+        entry["event"] = awaited.event
+        entry.setdefault("deadline", awaited.seconds and self._shared.now() + awaited.seconds)
+        if self._is_overdue(entry):
+            self._fail(entry, "fail", "timeout", f"The event {awaited.event} did not come before the deadline.")
+        else:
+            move(entry, "listen")
+
     async def job_ended(self, entry: Entry, job: Job) -> None:
         assert job.outcome
         outcome = job.outcome
@@ -207,6 +227,9 @@ class ResendRules:
         await self._shared.redacted.inherit(serialise(record["output"])[0])
         await self._settle(entry, record["output"])
         return True
+
+    def _is_overdue(self, entry: Entry) -> bool:
+        return entry["deadline"] is not None and self._shared.now() >= entry["deadline"]
 
     def _may_pass(self, error: ChainstayError) -> bool:
         return isinstance(error, TransientError) or (self._step.retry.tool_errors and error.code == "tool_error")

@@ -88,6 +88,9 @@ class RowScheduler:
         self._tokens = total_tokens(self.tally.usage)
         self.waits = waits.Waits(shared.batch, table=source is not None)
         self.wake_at = 0.0
+        self.listening = 0
+        """How many rows wait for events."""
+        self.first_event = ""
         self.failures = 0
         self.failure: dict[str, Any] | None = None
         """The first failure of this pass that keeps more rows from starting, unless the step continues on errors."""
@@ -221,6 +224,10 @@ class RowScheduler:
                 heapq.heappush(self._backing_off, (due, entry["i"], row))
                 return False
             self.wake_at = min(self.wake_at or due, due)
+        elif state == "listening":
+            self.listening += 1
+            self.first_event = self.first_event or entry["event"]
+            self.wake_at = min(filter(None, (self.wake_at, entry["deadline"])), default=0)
         elif state in waits.KINDS:
             self.waits.add(entry)
         elif state == "failed":

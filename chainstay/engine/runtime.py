@@ -68,6 +68,7 @@ class Runtime:
     async def scope(self, run: Run, stored: dict[str, Value]) -> dict[str, Any]:
         """What templates see."""
         about = {"id": run.id, "started_at": run.started_at, "scheduled_at": run.scheduled_at}
+        about |= {"callback_url": run.callback_url} if run.callback_url else {}
         secrets = (await self.definitions.of(run)).secrets
         scope: dict[str, Any] = {"steps": {}, "run": about, ENVIRONMENT: secrets.variable}
         values = self.values(run)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from chainstay.engine.runtime import Runtime
 from chainstay.protocol.record import Wait
 from chainstay.secrets.wait_links import PREFIX
-from chainstay.settings import WEB_PORT
 from chainstay.storage import signing
 from chainstay.storage.blobs import Blobs
 
@@ -31,8 +30,7 @@ class Link(NamedTuple):
 async def make_link(runtime: Runtime, run_id: str, wait: Wait) -> str:
     expires = math.ceil(time.time() + (wait.deadline or _LIFETIME))
     link = Link(run_id, "" if wait.run == run_id else wait.run, wait.id, expires)
-    address = runtime.settings.web_url or f"http://127.0.0.1:{WEB_PORT}"
-    return f"{address}{PATH}{PREFIX}{await signing.sign(runtime.blobs, _PURPOSE, link)}"
+    return f"{runtime.settings.console_address}{PATH}{PREFIX}{await signing.sign(runtime.blobs, _PURPOSE, link)}"
 
 
 async def read_link(blobs: Blobs, token: str) -> Link | None:

@@ -27,6 +27,7 @@ Event = Literal[
     "start_task",
     "answer_task",
     "end_task",
+    "listen",
     "delegate",
     "skip",
     "decide",
@@ -48,10 +49,13 @@ _MOVES: dict[EntryState, dict[Event, EntryState]] = {
         "ask_approval": "asked",
         "ask_question": "question",
         "start_task": "working",
+        "listen": "listening",
         "delegate": "job",
         "skip": "skipped",
         **_UNANSWERED,  # Another run may have sent it under the same `once` key, or its entry is damaged.
     },
+    # A `wait_for`, until its event or its deadline comes.
+    "listening": {"repeat": "new"},
     # A write that may have left. Only proof, or its being safe to repeat, takes it back to "not made".
     "sending": {
         "succeed": "ok",

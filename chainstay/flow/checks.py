@@ -16,7 +16,7 @@ from chainstay.templates.render import template, texts, uses_data
 from chainstay.templates.sandbox import VARIABLE
 
 Keys = tuple[Any, ...]
-_EVERYWHERE = ("input", "rows", "steps", "run")
+_EVERYWHERE = ("input", "rows", "steps", "run", "state")
 _OPTIONAL_ROWS = re.compile(r"\|\s*(?:default|d)\b|\bis (?:not )?(?:un)?defined|\bif\b")
 
 
@@ -38,6 +38,7 @@ def check_flow(flow: Flow) -> Iterator[Problem]:
             before = upstream[step.id] if upstream else ids
             yield from _check_templates(value, ("steps", index, field), seen, flow, before)
     yield from _check_templates(flow.output, ("output",), _EVERYWHERE, flow, ids)
+    yield from _check_templates(flow.remember, ("remember",), _EVERYWHERE, flow, ids)
     yield from check_connections(flow, flow)
     if flow.webhook:
         yield from _check_webhook(flow.webhook)
@@ -58,7 +59,7 @@ def needs_rows(flow: Flow) -> str | None:
     """The first place that cannot do without the run's table. One behind a condition or a `default` may."""
     always = [step for step in flow.steps if step.when is True and not (step.after or step.catches)]
     places = {flow.place(step.id): [value for _, value, _ in step.templates()] for step in always}
-    for place, value in (places | {f"The output of {flow.name}": flow.output}).items():
+    for place, value in (places | {f"The output of {flow.name}": [flow.output, flow.remember]}).items():
         for _, text in texts(value):
             if "rows" in graph.reads(flow, text) and not _OPTIONAL_ROWS.search(text):
                 return place
@@ -139,6 +140,8 @@ def _check_read(read: tuple[str, ...], names: Collection[str], flow: Flow | None
     key = read[1]
     if name == "input" and flow.inputs is not None and key not in flow.inputs and "input" not in _shadowed(names):
         return f"there is no input {key!r}. {suggest(key, flow.inputs, 'inputs')}"
+    if name == "state" and flow.remember and key not in flow.remember:
+        return f"the flow's `remember` has no {key!r}. {suggest(key, flow.remember, 'names')}"
     if name == "steps" and key not in before:
         ids = [step.id for step in flow.steps]
         if key in ids:

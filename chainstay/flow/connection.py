@@ -160,9 +160,11 @@ class Account(Spec):
 
 
 class Connections(Spec):
-    """The connections file. A flow may have the same two sections."""
+    """The connections file. A flow may have the same fields."""
 
     connections: dict[str, Connection] = Field(default={}, validation_alias=AliasChoices("connections", "mcpServers"))
     """MCP servers by name. `mcpServers` is another name for this section."""
     accounts: dict[str, Account] = {}
     """Claude credentials by name."""
+    on_failure: Text | None = None
+    """A flow to start when a run fails, or completes with failed rows. A flow's own, even null, outranks the file's."""

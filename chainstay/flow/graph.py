@@ -62,15 +62,21 @@ def templates_of(flow: Flow, step: Step) -> Iterator[Any]:
 
 
 def reads(flow: Flow, value: Any) -> list[str]:
-    """The stored values that these templates need: `input`, `rows` and `steps.ID`."""
+    """The stored values that these templates need: `input`, `rows`, `state` and `steps.ID`."""
     found: set[str] = set()
     for _, text in texts(value):
         for name, key in template(text).reads if uses_data(text) else ():
             if name == "steps":
                 found.update([f"steps.{key}"] if key else (f"steps.{step.id}" for step in flow.steps))
-            elif name in ("input", "rows"):
+            elif name in ("input", "rows", "state"):
                 found.add(name)
     return sorted(found)
+
+
+def names_used(flow: Flow) -> set[tuple[str, str | None]]:
+    """Each name that any of the flow's templates reads, with the key after it."""
+    written = [flow.output, flow.remember, *(list(templates_of(flow, step)) for step in flow.steps)]
+    return {read for _, text in texts(written) if uses_data(text) for read in template(text).reads}
 
 
 def following(flow: Flow, step: str) -> set[str]:

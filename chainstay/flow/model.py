@@ -37,6 +37,8 @@ class Flow(Connections):
     """The steps, in order."""
     output: Any = None
     """By default the output of the last step that ran."""
+    remember: dict[str, Any] = {}
+    """Values for the next run to see as `state.NAME`. They are stored when a run completes with no failure."""
     max_total_tokens: int | None = Field(default=None, ge=1)
     """A run that uses more of Claude's tokens than this is stopped."""
     origin: SkipJsonSchema[Origin | None] = None

@@ -38,7 +38,7 @@ def restore_flow(data: dict[str, Any], specs: Specs) -> Flow:
 def read_connections(document: Document) -> Connections:
     data = document.data or {}
     if isinstance(data, dict) and "mcpServers" in data:  # A desktop client's file has its other settings beside them.
-        data = {key: value for key, value in data.items() if key in ("mcpServers", "connections", "accounts")}
+        data = {key: value for key, value in data.items() if key in ("mcpServers", *Connections.model_fields)}
     problems: list[Problem] = []
     file = _salvage(Connections, data, (), problems) or Connections()
     if problems := [*problems, *check_connections(file)]:

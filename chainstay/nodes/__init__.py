@@ -16,6 +16,7 @@ from chainstay.nodes.script import Script
 from chainstay.nodes.set_values import SetValues
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.nodes.wait import Wait
+from chainstay.nodes.wait_for import WaitFor
 from chainstay.nodes.write_table import WriteTable
 
 Specs = dict[str, type[Step]]
@@ -39,6 +40,7 @@ NODES = by_type(
     ReadTable,
     WriteTable,
     Wait,
+    WaitFor,
     Approval,
     Log,
     Fail,

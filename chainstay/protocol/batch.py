@@ -117,10 +117,12 @@ class BatchResult(Message):
     waits: list[Wait] = []
     jobs: list[Job] = []
     progress: dict[str, Any] | None = None
-    """How far a table has come, for the record while its jobs run and no activity reports it."""
+    """How far the step has come, for the record while no activity reports it."""
     took_jobs: bool = False
     """The batch's `finished` jobs are in the journal, so the workflow can drop them."""
     wake_in: float = 0
+    listening: bool = False
+    """Calls wait for events, so the next batch is due when one comes, or else after `wake_in`."""
     retrying: Failure | None = None
     """The single call failed like this, and is due again after `wake_in`."""
     paused: Paused | None = None

@@ -35,7 +35,7 @@ class Options(Message):
     in_row: bool = False
     """It is a sub-flow for one row of a table, or is inside one."""
     quiet: bool = False
-    """Start no notification, because this run is one."""
+    """Start no notification, because this run is one, or an alert."""
     webhook: str | None = None
     """Set if a webhook started it: a digest of what was sent."""
     host: dict[str, str] = {}
@@ -55,6 +55,10 @@ class Run(Message):
     """The journal of the outermost run, whose live output and sessions its sub-flows share."""
     shared: str | None = None
     """Set inside a sub-flow or agent that has a `once` key: the folder that every run with that key carries on in."""
+    inboxes: list[str] = []
+    """The journals whose events it sees: its own, and those of the runs that it is a sub-flow of."""
+    callback_url: str | None = None
+    """Set if its flow uses it."""
     generation: int = 0
     """How often it has been retried."""
     started_at: str = ""

@@ -129,6 +129,8 @@ class Record(Message):
     waiting: list[Wait] = []
     held: str | None = None
     """Why it cannot go on for now, such as an outage of the blob store."""
+    notes: list[str] = []
+    """Remarks on the run as a whole, such as that its alert failed."""
     usage: Usage = {}
     started_at: str = ""
     ended_at: str | None = None

@@ -7,7 +7,7 @@ from pydantic import Field
 from chainstay.protocol.batch import Job, JournalMark, Outcome
 from chainstay.protocol.decisions import Decision
 from chainstay.protocol.messages import Overflow, Run, Value
-from chainstay.protocol.record import Failure, Message, StepRecord, Usage, Wait
+from chainstay.protocol.record import Counts, Failure, Message, Status, StepRecord, Usage, Wait
 
 
 class Planned(Message):
@@ -79,6 +79,11 @@ class StepState(StepRecord):
     partial: bool = False
     mark: JournalMark | None = None
 
+    @property
+    def is_unmended(self) -> bool:
+        """It failed, or something inside it did, and no catcher has stood in for it."""
+        return (self.partial or self.status == "failed") and not self.recovered
+
 
 class Progress(Message):
     """How far one unit of calls has come."""
@@ -125,6 +130,10 @@ class State(Message):
     tuning: Tuning | None = None
     input: Value
     rows: Value | None = None
+    flow_state: Value | None = None
+    """What templates see as `state`."""
+    remembers: bool = False
+    """The flow, or one that it runs, has `remember`."""
     output_reads: list[str] | None = None
     """What the flow's `output` needs; None if it has no `output`."""
     max_tokens: int | None = None
@@ -156,12 +165,24 @@ class State(Message):
                 return self.steps[step.id].output or next(filter(None, caught), Value())
         return Value()
 
+    def failed_rows(self) -> tuple[int, Failure | None]:
+        """How many went wrong, and the first. A single write in doubt counts, although the flow has gone on."""
+        total, first = 0, None
+        for name, step in self.steps.items():
+            rows = step.rows or Counts()
+            if not step.recovered and (count := rows.failed - rows.rejected):
+                total += count
+                first = first or Failure(code=next(iter(rows.errors)), message=rows.first_error, step=name)
+            elif not step.recovered and step.error and step.error.code == "outcome_unknown":
+                total, first = total + 1, first or step.error
+        return total, first
+
     def has_withheld(self) -> bool:
         return self.run.options.dry_run and any(step.preview and step.preview.withheld for step in self.steps.values())
 
     def scope(self, reads: list[str]) -> dict[str, Value]:
         """The values that templates name. A step that gave no output is null."""
-        given = {"input": self.input, "rows": self.rows}
+        given = {"input": self.input, "rows": self.rows, "state": self.flow_state}
         found = {name: value for name in reads if (value := given.get(name))}
         steps = {name: self.steps[name[6:]].output or Value() for name in reads if name.startswith("steps.")}
         return found | steps
@@ -187,6 +208,7 @@ class Evaluated(Message):
     error: Failure | None = None
     stored: str | None = None
     """At a run's end, the blob of its last state."""
+    notes: list[str] = []
 
 
 class Round(Message):
@@ -213,6 +235,28 @@ class Notice(Message):
     wait: Wait
     decision: Decision | None = None
     at: float = 0
+
+
+class Alert(Message):
+    """A run that is ending badly."""
+
+    id: str
+    flow: str
+    first_run_id: str
+    run: Run | None
+    """None if it failed before its first step."""
+    status: Status
+    error: Failure
+    """The run's, or else that of its first failed row."""
+    failed_rows: int
+
+
+class Event(Message):
+    """An event that came as a signal."""
+
+    journal: str
+    name: str
+    value: Any = None
 
 
 class OverflowToSave(Message):

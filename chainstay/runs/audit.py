@@ -15,6 +15,7 @@ from chainstay.storage.journal import PAGE, generation_of, read_page
 _OUTCOMES = {
     "ok": "succeeded",
     "new": "not_sent",
+    "listening": "awaiting_event",
     "job": "running",
     "working": "running",
     "asked": "awaiting_approval",

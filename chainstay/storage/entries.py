@@ -3,7 +3,18 @@
 from typing import Any, Literal, Required, TypedDict
 
 EntryState = Literal[
-    "new", "sending", "working", "confirming", "job", "asked", "doubt", "question", "ok", "failed", "skipped"
+    "new",
+    "listening",
+    "sending",
+    "working",
+    "confirming",
+    "job",
+    "asked",
+    "doubt",
+    "question",
+    "ok",
+    "failed",
+    "skipped",
 ]
 SETTLED = ("ok", "failed", "skipped")
 ANY_TIME = 1e15
@@ -58,6 +69,9 @@ class Entry(TypedDict, total=False):
     seconds: float
     lands_by: float
     """When a write that got no answer can no longer take effect."""
+    event: str
+    """The one that it is listening for."""
+    deadline: float | None
     task: dict[str, Any]
     """What finds the task that a server runs the call as, until its outcome is known."""
     doubt: Doubt

@@ -1,5 +1,6 @@
 """Runs another flow as a child workflow."""
 
+import asyncio
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from chainstay.protocol.state import Child
 from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, StoppedError, as_summary
 
+ChildHandle = workflow.ChildWorkflowHandle[Any, Outcome]
 _STILL_RUNNING = "A sub-flow of an earlier attempt was still running, and is carried on once its calls have ended."
 
 
@@ -39,21 +41,15 @@ async def run_child(
     run: RunState, flow: str, name: str, launch: dict[str, Any], summary: str, child: Child | None = None
 ) -> Outcome:
     run.running_children[name] = False
+    events, passing = run.events_come, None
     try:
-        handle = await workflow.start_child_workflow(
-            flow,
-            args=[None, launch],
-            id=name,
-            result_type=Outcome,
-            static_summary=as_summary(summary),
-            task_timeout=workflow.info().task_timeout,
-            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-        )
+        handle = await start_child(flow, name, launch, summary)
+        passing = asyncio.create_task(_pass_on_events(run, handle, events))
         run.running_children[name] = child is not None
         for decision in child.decisions[:] if child else ():
             with suppress(FailureError):
                 await handle.signal("decide", decision)
-        return await run.cancellable(handle)  # type: ignore[no-any-return]
+        return await run.cancellable(handle)
     except ChildWorkflowError as error:
         if (
             isinstance(error.cause, ApplicationError)
@@ -70,6 +66,28 @@ async def run_child(
         return Outcome(error=Failure(code="outcome_unknown", message=message), wrote=True)
     finally:
         del run.running_children[name]
+        if passing:
+            passing.cancel()
+
+
+async def start_child(flow: str, name: str, launch: dict[str, Any], summary: str) -> ChildHandle:
+    return await workflow.start_child_workflow(
+        flow,
+        args=[None, launch],
+        id=name,
+        result_type=Outcome,
+        static_summary=as_summary(summary),
+        task_timeout=workflow.info().task_timeout,
+        parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+    )
+
+
+async def _pass_on_events(run: RunState, child: ChildHandle, seen: int) -> None:
+    while True:
+        await workflow.wait_condition(lambda: run.events_come != seen)  # noqa: B023
+        seen = run.events_come
+        with suppress(FailureError):  # It has ended.
+            await asyncio.shield(child.signal(names.EVENT_CAME))
 
 
 async def suspend_children(run: RunState) -> None:

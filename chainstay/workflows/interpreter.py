@@ -1,10 +1,10 @@
 """The one workflow, which runs every flow. Its type is the flow's name."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from temporalio import workflow
@@ -18,9 +18,11 @@ from chainstay.protocol.decisions import Decision, with_checked_answer
 from chainstay.protocol.messages import Header, Value
 from chainstay.protocol.record import Counts, Failure, Record
 from chainstay.protocol.state import Child, Ending, Evaluated, State
+from chainstay.workflows.alerts import alert
 from chainstay.workflows.batches import SESSION_PATIENCE, session_queue
 from chainstay.workflows.children import suspend_children
 from chainstay.workflows.decisions import Decisions
+from chainstay.workflows.events import keep_event
 from chainstay.workflows.graph_walk import GraphWalk
 from chainstay.workflows.jobs import RUNNERS
 from chainstay.workflows.memo import Memo, record_of
@@ -29,6 +31,7 @@ from chainstay.workflows.run_state import RunState, start_local
 from chainstay.workflows.start import CONTINUED_MEMO, first_state
 from chainstay.workflows.step_driver import StepDriver
 
+T = TypeVar("T")
 _CANCELLED = Failure(code="cancelled", message="The run was cancelled.")
 _CHILD_PATIENCE = 5.0
 """How long a run that wants to continue as new lets its busy sub-flows end by themselves."""
@@ -59,7 +62,7 @@ class Interpreter:
         except (FailureError, asyncio.CancelledError) as error:
             cancelled = isinstance(error, asyncio.CancelledError) or workflow.cancellation_reason() is not None
             result = Evaluated(error=_CANCELLED if cancelled else failure_of(error))
-            self._close_record(result)
+            await _despite_cancel(self._close_record(result))
             self._memo.write_header()
             return self._end(result)
         run = self._run = self._memo.run = RunState(state, self._memo.outages)
@@ -75,12 +78,9 @@ class Interpreter:
                     return Outcome(suspended=True)
             except asyncio.CancelledError:
                 run.stop(_CANCELLED)
-        ending = asyncio.create_task(self._finish(run, decisions))
-        while not ending.done():  # The steps are over, so a late cancel has nothing left to stop.
-            with suppress(asyncio.CancelledError):
-                await asyncio.shield(ending)
+        result = await _despite_cancel(self._finish(run, decisions))
         reporting.cancel()
-        return self._end(ending.result())
+        return self._end(result)
 
     @workflow.query
     def status(self) -> Record:
@@ -118,6 +118,20 @@ class Interpreter:
     def child_waits(self, news: Child) -> None:
         if self._decisions:
             self._decisions.hear_from(news)
+
+    @workflow.signal(name=names.EVENT)
+    async def event(self, event: Any = None, value: Any = None) -> None:
+        """Takes `{"event": NAME, "value": VALUE}`, or the name and the value as two arguments."""
+        if isinstance(event, dict):
+            event, value = event.get("event", event.get("name")), event.get("value")
+        await workflow.wait_condition(lambda: self._run is not None)
+        assert self._run
+        await keep_event(self._run, event, value)
+
+    @workflow.signal(name=names.EVENT_CAME)
+    def event_came(self) -> None:
+        if self._run:  # Otherwise no step has looked yet.
+            self._run.event_came()
 
     @workflow.signal(name=names.UNPAUSED)
     def unpaused(self) -> None:
@@ -212,20 +226,23 @@ class Interpreter:
                 state.witness = result.stored or state.witness
             except FailureError as error:
                 result = Evaluated(error=failure_of(error))
-        await workflow.wait_condition(workflow.all_handlers_finished)
         failure = run.failure or result.error
         doubts = (step.error for step in state.steps.values() if step.error and step.error.code == "outcome_unknown")
         if failure and failure.code not in ("cancelled", "storage") and state.run.options.depth:
             failure = next(doubts, failure)  # Or the parent's fallback would repeat the write.
         result.error = failure
-        self._close_record(result)
+        await self._close_record(result)
+        await workflow.wait_condition(workflow.all_handlers_finished)
         await self._memo.write()
         return result
 
-    def _close_record(self, result: Evaluated) -> None:
-        failure = self._record.error = result.error
-        self._record.status = "completed" if not failure else "cancelled" if failure == _CANCELLED else "failed"
-        self._output = None if failure else result.value
+    async def _close_record(self, result: Evaluated) -> None:
+        """The alert comes first, since a run that shows as ended may be retried, or lose its hosting worker."""
+        failure = result.error
+        status = "completed" if not failure else "cancelled" if failure == _CANCELLED else "failed"
+        closed = self._record.model_copy(update={"status": status, "error": failure, "notes": result.notes})
+        await alert(closed, self._run.state if self._run else None, self._memo.outages)
+        self._record, self._output = closed, None if failure else result.value
 
     def _end(self, result: Evaluated) -> Any:
         self._record.output = result.plain
@@ -253,6 +270,15 @@ class Interpreter:
         )
 
 
+async def _despite_cancel(work: Coroutine[Any, Any, T]) -> T:
+    """Once the steps are over, a late cancel has nothing left to stop."""
+    task = asyncio.create_task(work)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(task)
+    return task.result()
+
+
 async def _close_sessions(state: State) -> None:
     if not state.run.options.depth and (queue := session_queue(state.session_worker)):
         with suppress(ActivityError):  # A worker that is gone holds no sessions.
@@ -273,7 +299,7 @@ def _plain_ending(state: State) -> Evaluated | None:
     needed = (
         state.output_reads is not None or value.blob or value.tables or state.session_worker or state.run.options.depth
     )
-    return None if eventful or needed or state.usage else Evaluated(value=value, plain=value.data)
+    return None if eventful or needed or state.usage or state.remembers else Evaluated(value=value, plain=value.data)
 
 
 def _outcome(state: State, result: Evaluated) -> Outcome:

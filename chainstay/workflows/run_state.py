@@ -50,10 +50,12 @@ class RunState:
         """For each, whether it is a sub-flow that can be asked to suspend itself, and has not been."""
         self.running_steps = 0
         self.unpauses = 0
+        self.events_come = 0
+        self.events_unstored = 0
         self.changed: set[str] = set(state.steps)
         """The steps that the memo is behind on."""
         self._handles: list[asyncio.Future[Any]] = []
-        self._events = 0
+        self._history = 0
 
     @property
     def in_flight(self) -> int:
@@ -73,6 +75,11 @@ class RunState:
             self.failure = failure
             for handle in self._handles:
                 handle.cancel()
+
+    def event_came(self) -> None:
+        """Signals lengthen the history even while no step reaches a checkpoint."""
+        self.events_come += 1
+        self.renewing |= self._should_renew()
 
     def note(self, step: str, text: str) -> None:
         if text not in self.state.steps[step].notes:
@@ -102,7 +109,7 @@ class RunState:
             raise StoppedError
 
     async def until(self, happened: Callable[[], bool], timeout: float | None = None) -> None:
-        self._events += 5
+        self._history += 5
         with suppress(TimeoutError):
             await workflow.wait_condition(lambda: self.failure is not None or happened(), timeout=timeout)
         if self.failure:
@@ -139,7 +146,7 @@ class RunState:
         await self.checkpoint()
         self.local_activities += local
         self.activities += not local
-        self._events += 1 if local else 8
+        self._history += 1 if local else 8
         try:
             return await self.cancellable(start())
         finally:
@@ -172,7 +179,7 @@ class RunState:
         """Renewing holds every branch until the slowest call has ended, so it waits for a quiet moment while it can."""
         info = workflow.info()
         # The history's own length is only brought up to date between workflow tasks, not between local activities.
-        events = max(self._events, info.get_current_history_length())
+        events = max(self._history, info.get_current_history_length())
         if events > self.tuning.longest_history or info.get_current_history_size() > _LONGEST_HISTORY_BYTES:
             return True
         is_long = events > self.tuning.long_history or info.is_continue_as_new_suggested()

@@ -17,7 +17,7 @@ from chainstay.workflows.run_state import RunState, StoppedError
 
 JobRunner = Callable[["StepDriver", Unit, Job], Awaitable[Outcome]]
 _LOST = "The worker that held the run's MCP sessions stopped, so the run went on with new ones."
-_LONGEST_PAUSE_CHECK = 86_400.0
+_DAY = 86_400.0
 
 
 class StepDriver:
@@ -50,7 +50,7 @@ class StepDriver:
         last = BatchResult()
         while True:
             await self._work_jobs(unit, progress, working)
-            batch, unpauses = self._batch(unit, progress), run.unpauses
+            batch, unpauses, events = self._batch(unit, progress), run.unpauses, run.events_come
             last = await run_batch(run, unit, batch, last)
             told = {job.key for job in batch.finished if last.took_jobs}
             progress.jobs = [job for job in progress.jobs if job.key not in told] + last.jobs
@@ -60,7 +60,7 @@ class StepDriver:
             if last.quick is not None and not unit.part and last.quick != (unit.step.id in state.quick):
                 state.quick = sorted(set(state.quick) ^ {unit.step.id})
             self._follow_sessions(unit, batch, last)
-            if unit.is_table and state.steps[unit.step.id].progress != last.progress:
+            if not (unit.part or unit.in_round) and state.steps[unit.step.id].progress != last.progress:
                 state.steps[unit.step.id].progress = last.progress
                 run.changed.add(unit.step.id)
             if last.outcome:
@@ -71,6 +71,8 @@ class StepDriver:
                 progress.decisions |= await self._decisions.ask(unit, last.waits, last.wake_in or None)
             elif last.paused and not progress.jobs:
                 await self._wait_out(unit, last.paused, unpauses)
+            elif last.listening:
+                await self._listen(events, last.wake_in)
             elif last.wake_in:
                 await run.pause(last.wake_in)
 
@@ -131,6 +133,12 @@ class StepDriver:
         elif not result.worker_left and result.session_worker != batch.session_worker:
             state.session_worker = state.session_worker or result.session_worker
 
+    async def _listen(self, seen: int, deadline_in: float) -> None:
+        """In case a signal misses the run, it also looks for itself once a day."""
+        run = self.run
+        await run.until(lambda: run.events_come != seen, min(deadline_in or _DAY, _DAY))
+        await run.until(lambda: not run.events_unstored)
+
     async def _wait_out(self, unit: Unit, paused: Paused, unpauses: int) -> None:
         """`unpause` sends a signal. In case that misses the run, the run also looks for itself, ever less often."""
         run, step = self.run, self.run.state.steps[unit.step.id]
@@ -138,7 +146,7 @@ class StepDriver:
         run.changed.add(unit.step.id)
         try:
             for number in count():
-                await run.until(lambda: run.unpauses != unpauses, min(4 ** min(number, 10), _LONGEST_PAUSE_CHECK))  # noqa: B023
+                await run.until(lambda: run.unpauses != unpauses, min(4 ** min(number, 10), _DAY))  # noqa: B023
                 unpauses = run.unpauses
                 if not await run.local(
                     names.CHECK_PAUSE, paused, bool, f"{unit.step.id}: is {paused.connection} paused?"

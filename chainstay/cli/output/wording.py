@@ -46,6 +46,9 @@ def describe_progress(progress: dict[str, Any]) -> str:
     if call := progress.get("call"):
         parts.append(f"{call['done']:g} of {call['total']:g}" if call["total"] else f"{call['done']:g}")
         parts += [" ".join(shorten(call["message"]).split())] if call["message"] else []
+    if "event" in progress:
+        more = f" and {progress['listening'] - 1:,} more" * (progress["listening"] > 1)
+        parts.append(f"waiting for the event {progress['event']}{more}")
     if "paused" in progress:
         parts.append(f"paused until `{command('unpause', progress['paused'])}`")
     return ", ".join(parts)
@@ -135,6 +138,7 @@ def describe_end(record: Record) -> Iterator[str]:
             yield f"The first failure in {name}: {shorten(rows.first_error, 500)}"
     if error:
         yield f"{shorten(error.message, 10_000)} [{error.code}]"
+    yield from record.notes
     parts = [f"Run {record.id} {'was ' * (record.status == 'cancelled')}{record.status}."]
     parts += [f"{counted(rows.failed, 'row')} failed in {name} ({_causes(rows)})." for name, rows in failures.items()]
     yield " ".join([*parts, *([_usage(record.usage)] if total_tokens(record.usage) else [])])
