@@ -47,3 +47,13 @@ async def test_one_system_to_another(project, ledger, monkeypatch):
     outputs = [(await project.run(example("sync_systems"))).output for _ in range(2)]
     assert outputs == [{"message": "9 items are in billing, and 0 failed."}] * 2
     assert called(ledger, "create") == list(range(9))
+
+
+async def test_a_nightly_job_handles_only_what_is_new(project, ledger, monkeypatch):
+    for name in ("CRM_MCP_URL", "BILLING_MCP_URL"):
+        monkeypatch.setenv(name, ledger.url)
+    ledger.fault(error="busy", tool="create", where={"id": 4}, times=1)
+    records = [await project.run(example("nightly_new_items")) for _ in range(3)]
+    reports = [f"{new} new items were copied, and {failed} failed." for new, failed in ((8, 1), (1, 0), (0, 0))]
+    assert [record.output["message"] for record in records] == reports
+    assert (records[2].steps["copy"].rows.skipped, called(ledger, "create")) == (9, sorted([*range(9), 4]))

@@ -17,12 +17,15 @@ from chainstay.json_values import dumps, loads
 from chainstay.protocol.decisions import Action, Decision
 from chainstay.protocol.record import Record
 from chainstay.runs.control import Runs
+from chainstay.runs.events import deliver_callback, send_event
 from chainstay.settings import Settings
+from chainstay.storage import flow_state
 from chainstay.testing.fakes import FakeCall, Fakes
 from chainstay.testing.timers import next_timer
 from chainstay.worker import ChainstayPlugin, build_worker
 
 _POLL_SECONDS = 0.01
+_WEB_URL = "https://chainstay.example"
 
 
 class FlowTester:
@@ -47,7 +50,7 @@ class FlowTester:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            settings = Settings(home=Path(stack.enter_context(TemporaryDirectory())), **self._places)
+            settings = Settings(home=Path(stack.enter_context(TemporaryDirectory())), web_url=_WEB_URL, **self._places)
             plugin = ChainstayPlugin(settings, nodes=[*self._fakes.nodes(), *self._nodes])
             plugin.runtime.sessions.pool = self._fakes
             plugin.runtime.longest_retry_delay = 0  # Every back-off is then a timer, which can be skipped.
@@ -73,7 +76,7 @@ class FlowTester:
         self._fakes.outputs[step] = output
 
     async def run(self, flow: str, input: Any = None, *, rows: Iterable[Any] | None = None) -> Record:
-        """The record, with its output, once the run has ended or waits for a person."""
+        """The record, with its output, once the run has ended, or waits for a person or an event."""
         return await self._settled((await self._runs.start(flow, input, rows=rows)).id)
 
     async def decide(self, run: Record, action: Action, *, value: Any = None, reason: str = "") -> Record:
@@ -84,20 +87,34 @@ class FlowTester:
             await asyncio.sleep(_POLL_SECONDS)
         return await self._settled(run.id)
 
+    async def send(self, run: Record, event: str, value: Any = None, *, url: str | None = None) -> Record:
+        """Delivers an event to the run, or to the `run.callback_url` of it or a sub-flow, and goes on as `run` does."""
+        if url:
+            await deliver_callback(self._runs, url.rpartition("/")[2], event, value)
+        else:
+            await send_event(self._runs, run.id, event, value)
+        return await self._settled(run.id)
+
+    async def state(self, flow: str, **values: Any) -> dict[str, Any]:
+        """What a flow remembers, after setting `values`."""
+        blobs = self._runs.runtime.blobs
+        await flow_state.write(blobs, (await flow_state.read(blobs, flow)).model_copy(update={"values": values}))
+        return (await flow_state.read(blobs, flow)).values
+
     async def skip(self, run: Record, duration: float | str) -> Record:
         """Lets time pass while a run waits, such as `2d`."""
         await self._environment.sleep(seconds(duration))
         return await self._settled(run.id)
 
     async def _settled(self, run_id: str) -> Record:
-        """Time moves a timer at a time. Left to itself, the server would run past an approval's deadline too."""
+        """Time moves a timer at a time. Left to itself, the server would run past a wait's deadline too."""
         handle = self._runs.get(run_id)
         while True:
-            due = await next_timer(self._runs.client, run_id)
+            due = await next_timer(self._runs, run_id)
             view = await handle.view()
-            if view.record.status not in ("running", "waiting") or (due and view.record.status == "waiting"):
+            if view.ended or (due and due.waiting):
                 break
-            if due and due.at and not due.asking:
+            if due and due.at:
                 left = due.at - await self._environment.get_current_time()
                 await self._environment.sleep(max(left.total_seconds(), 0.001))
             else:

@@ -68,3 +68,23 @@ async def test_nothing_that_is_not_faked_is_reached(flows, write):
         assert (error.code, error.step) == ("blocked", step)
         flows.step(step, output)
     assert flows.calls[-1] == FakeCall("http", "post", {"url": "http://127.0.0.1:9/", "body": "GREET ADA."})
+
+
+async def test_events_state_and_alerts_need_no_real_time(flows, write, tmp_path):
+    wait = {"id": "paid", "type": "wait_for", "event": "paid", "deadline": "6w"}
+    write(call("ask", "charge", back="{{ run.callback_url }}"), wait, name="inner", writes="allow")
+    write(call("post", "tell", code="{{ input.error.code }}"), name="alert", writes="allow")
+    outer = {"steps": [{"id": "sub", "type": "flow", "flow": "inner"}], "on_failure": "alert"}
+    (tmp_path / "flow.json").write_text(
+        json.dumps(outer | {"remember": {"sum": "{{ state.sum + steps.sub.result.result }}"}})
+    )
+    flows.tool("acme", "charge", {})
+    flows.tool("acme", "tell", {})
+    assert await flows.state("flow", sum=10) == {"sum": 10}
+
+    run = await flows.skip(await flows.run("flow"), "5w")
+    assert run.status == "running"
+    assert (await flows.send(run, "paid", 5, url=flows.calls[-1].arguments["back"])).status == "completed"
+    assert (await flows.send(await flows.run("flow"), "paid", 1)).status == "completed"
+    assert (await flows.skip(await flows.run("flow"), "43d")).error.code == "timeout"
+    assert (await flows.state("flow"), flows.calls[-1].arguments) == ({"sum": 16}, {"code": "timeout"})
