@@ -21,6 +21,15 @@ class Row(dict[str, Any]):
     columns: Sequence[str]
 
 
+def like(original: dict[str, Any], items: dict[str, Any]) -> dict[str, Any]:
+    """A changed copy of an object, which is still a row of its table if the original was."""
+    if not isinstance(original, Row):
+        return items
+    row = Row(items)
+    row.columns = original.columns
+    return row
+
+
 def dumps(value: Any, *, indent: int | None = None, tables: Callable[[Any], Any] = list) -> bytes:
     """Compact JSON. A table is written as what `tables` makes of it: by default the list of its rows."""
     content = to_json(value, indent=indent, fallback=tables, inf_nan_mode="null")

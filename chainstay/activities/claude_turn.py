@@ -75,7 +75,8 @@ class _WorkerTurn:
         if self._turns.is_answer(exchange):
             output = self._turns.output([*earlier, exchange])
             following.answer = f"{place.folder}/answer"
-            await context.values.blobs.put(following.answer, dumps(context.secrets.clean(output, dumps(output))))
+            cleaned = context.redacted.without_credentials(output, dumps(output))
+            await context.values.blobs.put(following.answer, dumps(cleaned))
         else:
             _recent[place.folder] = [*earlier, exchange]
         return {"result": following.model_dump(), "usage": exchange.reply.usage}

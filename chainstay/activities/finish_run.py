@@ -7,7 +7,7 @@ from temporalio import activity
 
 from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
-from chainstay.engine.redacted import RedactedResults
+from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.remember import remember
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
@@ -50,15 +50,16 @@ async def _output(state: State) -> Evaluated:
     if state.output_reads is None:
         value = state.last_output()
     else:
+        redacted, stored = RedactedTexts(runtime.blobs, state.run, secrets), state.scope(state.output_reads)
         try:
-            output = await asyncio.to_thread(
-                render, flow.output, await runtime.scope(state.run, state.scope(state.output_reads))
-            )
+            scope = await redacted.watch(await runtime.scope(state.run, stored), stored)
+            output = await asyncio.to_thread(render, flow.output, scope)
         except ChainstayError as error:
             message = secrets.redact(f"The `output` of {flow.name}: {error.message}")
             return Evaluated() if state.has_withheld() else Evaluated(error=Failure(code=error.code, message=message))
         if secrets.named_in(flow.output):  # Results have been cleaned already, and inputs and rows never are.
-            output = await RedactedResults(runtime.blobs, state.run, secrets).clean(output, serialise(output)[0])
+            output = redacted.without_credentials(output, serialise(output)[0])
+        await redacted.save()
         value = await values.pack(output)
     if state.run.options.depth:
         return Evaluated(value=await values.pack({"result": await values.unpack(value)}))

@@ -26,7 +26,7 @@ class Servers:
         self.settings = settings
         self.secrets = Secrets(settings.private_folder("secrets"))
         self.catalog = Catalog(settings, NODES, self.secrets)
-        self._pool = Pool(settings.private_folder(""), self.secrets.add)
+        self._pool = Pool(settings.private_folder(""), self.secrets.keep_login)
 
     async def __aenter__(self) -> Self:
         logging.basicConfig(handlers=[logging.NullHandler()])  # The SDK logs what we report anyway.

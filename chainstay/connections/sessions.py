@@ -126,5 +126,5 @@ class Sessions:
 
     async def _open(self) -> Pool:
         await asyncio.to_thread(import_module, "chainstay.clients.mcp.session")  # The SDK takes half a second.
-        self.pool = self.pool or Pool(self._settings.private_folder(""), self._secrets.add)
+        self.pool = self.pool or Pool(self._settings.private_folder(""), self._secrets.keep_login)
         return self.pool

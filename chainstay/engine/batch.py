@@ -110,7 +110,8 @@ class _Attempt:
                 await shared.idle(0.05)
             async with lock:
                 try:
-                    shared.scope = await shared.runtime.scope(shared.batch.run, shared.batch.scope)
+                    scope = await shared.runtime.scope(shared.batch.run, shared.batch.scope)
+                    shared.scope = await shared.redacted.watch(scope, shared.batch.scope)
                     result = await self._pass.run()
                 finally:
                     await shared.flush()

@@ -15,12 +15,13 @@ from chainstay.engine.activity_errors import describe_outage
 from chainstay.engine.catalog import unknown_connection
 from chainstay.engine.definitions import RecordedFlow
 from chainstay.engine.heartbeat import Heartbeat
-from chainstay.engine.redacted import RedactedResults
+from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.connection import Connection, Connections
 from chainstay.flow.step import CallStep
+from chainstay.nodes.script import Script
 from chainstay.protocol.batch import Batch, JournalMark
 from chainstay.protocol.interrupts import (
     BatchOverError,
@@ -58,7 +59,8 @@ class BatchContext:
         """Its calls are for rows, whose replies are not streamed: they would scroll by in pieces."""
         self.values = runtime.values(batch.run)
         self.secrets = recorded.secrets
-        self.redacted = RedactedResults(runtime.blobs, batch.run, self.secrets)
+        opaque = batch.part or isinstance(self.step, Script) or type(self.step) in runtime.prepares
+        self.redacted = RedactedTexts(runtime.blobs, batch.run, self.secrets, by_templates=not opaque)
         self.scope: dict[str, Any] = {}
         self.notes: dict[str, None] = {}
         """For the step's record, each said once."""
@@ -113,6 +115,7 @@ class BatchContext:
         await asyncio.sleep(min(seconds, _POLL_SECONDS))
 
     async def flush(self) -> None:
+        await self.redacted.save()
         await self.journal.flush()
         await self.live_output.flush()
 
@@ -146,6 +149,7 @@ class BatchContext:
             self.secrets.learn({"connection": spec.address()})
             label = name if isinstance(name, str) else spec.inline_name
             connection = await self.compute(lambda spec, scope: resolve.resolve(label, spec, scope), spec, scope)
+            self.secrets.use_login(connection.endpoint.url)
             if not any(uses_data(text) for _, text in texts(spec.address())):
                 self._resolved[name] = connection
         if tool is not None:

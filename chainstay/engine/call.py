@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from chainstay.connections.policy import Ask
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.runtime import C
 from chainstay.flow.connection import Connection, Connections
 from chainstay.flow.model import Flow
@@ -159,6 +160,10 @@ class CallContext:
     @property
     def secrets(self) -> Secrets:
         return self._shared.secrets
+
+    @property
+    def redacted(self) -> RedactedTexts:
+        return self._shared.redacted
 
     @property
     def live_output(self) -> LiveOutput:

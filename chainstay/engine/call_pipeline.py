@@ -171,7 +171,7 @@ class CallPipeline:
         if before and before.get("edited") and self._step.spends_tokens and not before.get("resumable"):
             return await self._keep(row, await self._prepare_if_possible(context))
         if self._calls and self._calls.once:
-            await self._once.attach(entry, await context.render(self._calls.once))
+            await self._once.attach(entry, self._calls.once, context.scope)
         if "once" in entry and await self.rules.recall(entry, await self._once.read(entry)):
             return True
         edits, call = self._shared.edits, await self._prepare(self._step, context)
@@ -188,8 +188,9 @@ class CallPipeline:
         if entry.pop("torn", False) and call.write and not call.repeatable:
             self.rules.in_doubt(entry, "storage", _DAMAGED, crashed=True)
             return True
+        await self._shared.redacted.save()
         if call.audited:
-            await self._shared.redacted.check(content + dumps(call.besides_request()))
+            await self._shared.redacted.check(content + dumps(call.besides_request()), context.scope)
         if await self._gate(row, call, checking):
             return True
         if checking:
@@ -251,7 +252,7 @@ class CallPipeline:
         scope = {**self._shared.scope, "run": {**self._shared.scope["run"], "call_key": key}}
         if row.item is not MISSING:
             scope["row"] = row.item
-        return CallContext(self._shared, row.entry, scope)
+        return CallContext(self._shared, row.entry, self._shared.redacted.watched(scope))
 
     async def _gate(self, row: TableRow, call: Call, checking: bool) -> bool:
         """True if the call goes no further for now."""

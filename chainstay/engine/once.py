@@ -8,6 +8,7 @@ import asyncio
 import os
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,12 @@ from chainstay.clients.temporal import describe_open
 from chainstay.connections.systems import System, system_of
 from chainstay.engine.batch_context import BatchContext
 from chainstay.errors import ChainstayError
-from chainstay.json_values import as_text, dumps
+from chainstay.json_values import dumps
 from chainstay.storage import once_keys
 from chainstay.storage.entries import ANY_TIME, Entry
 from chainstay.storage.once_keys import KeyRecord, KeySet
+from chainstay.storage.values import serialise
+from chainstay.templates.render import WATCHER, render_text
 
 _CALL_POLL = 0.1
 _JOB_POLL = 6.0
@@ -52,19 +55,53 @@ class OnceKeys:
         self._set: KeySet | None = None
         self._opening = asyncio.Lock()
         self._texts: dict[int, str] = {}
+        self._first_steps: dict[str, Any] | None = None
         self._jobs = set(shared.batch.busy)
 
-    async def attach(self, entry: Entry, value: Any) -> None:
+    async def attach(self, entry: Entry, written: str, scope: dict[str, Any]) -> None:
         """Gives the call its key."""
-        text = as_text(value)
+        text = await self._shared.compute(render_text, written, scope)
         if not text.strip():
             raise ChainstayError(
                 "invalid_arguments", "The `once` key is empty, so this call cannot be told from others."
             )
         async with self._opening:
-            self._set = self._set or await self._find_set()
+            if self._set is None:
+                await asyncio.to_thread(self._shared.runtime.catalog.scan)  # For `_first_spellings`.
+                self._set = await self._find_set()
         entry["once"] = self._set.key_blob(text)
         self._texts[entry["i"]] = text
+        for other in await self._first_spellings(text, written, scope):
+            await self._take_over(entry, self._set.key_blob(other))
+
+    async def _first_spellings(self, text: str, written: str, scope: dict[str, Any]) -> set[str]:
+        """What format 1 may have made of the key. It redacted rows and results by the credentials of every file."""
+        secrets = self._shared.runtime.secrets
+
+        def redacted(value: Any) -> Any:
+            return secrets.redact_all(value, serialise(value)[0])
+
+        if self._first_steps is None:
+            self._first_steps = await asyncio.to_thread(redacted, scope["steps"])
+        row, found = redacted(scope.get("row")), {secrets.redact(text)}
+        if row is not scope.get("row") or self._first_steps is not scope["steps"]:
+            then = {name: value for name, value in scope.items() if name != WATCHER}
+            then |= {"row": row, "steps": self._first_steps}
+            with suppress(ChainstayError):
+                found.add(await self._shared.compute(render_text, written, then))
+        return found - {text}
+
+    async def _take_over(self, entry: Entry, old: str) -> None:
+        """A success moves to the key's real text, so that it outlasts the password. A claim is followed in place."""
+        record = await once_keys.read(self._blobs, old)
+        ours = ("", self._record(entry, None)["key"])  # Format 1 did not store a key's text.
+        if record is None or record.get("key", "") not in ours or await self.read(entry) is not None:
+            return
+        if "output" in record and not self._run.options.dry_run:
+            await self._blobs.create(entry["once"], dumps(record))
+            await self._blobs.delete(old)
+        else:
+            entry["once"] = old
 
     def detach(self, entry: Entry) -> None:
         self._texts.pop(entry["i"], None)
@@ -128,7 +165,10 @@ class OnceKeys:
     async def remember(self, entry: Entry, output: Any) -> None:
         if not self._run.options.dry_run:
             known = None if entry["i"] in self._texts else await self.read(entry)
-            await self._blobs.put(entry["once"], dumps(self._record(entry, known) | {"output": output}))
+            record = self._record(entry, known) | {"output": output}
+            if await self._shared.redacted.is_literal(output, serialise(output)[0]):
+                record["literal"] = True
+            await self._blobs.put(entry["once"], dumps(record))
 
     async def release(self, entry: Entry) -> None:
         """The write certainly had no effect, or the job has ended short of success."""

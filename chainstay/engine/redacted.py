@@ -1,43 +1,179 @@
-"""Keeps a value that redaction has changed from being sent on as if it were the real one."""
+"""Keeps a value that redaction has changed from being sent on as if it were the real one.
 
+Ordinary data may hold `[redacted]` too, so the store lists a run's redacted texts, by digest. In a run that has any,
+templates are watched: what one makes from such a text is a redacted text as well.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from chainstay.errors import ChainstayError
-from chainstay.protocol.messages import Run
-from chainstay.secrets.redaction import holds_mark
+from chainstay.json_values import digest, dumps, is_list, like
+from chainstay.protocol.messages import Run, Value
+from chainstay.secrets.redaction import REDACTED, holds_mark
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.blobs import Blobs
+from chainstay.templates.render import WATCHER, Scope
+
+_STAND_IN = "0aZ-9.Qx/7_k3Jw+5Yb"
+"""Takes the mark's place in a second rendering. What then comes out differently was made from the credential."""
 
 
-class RedactedResults:
-    """Data may hold the text `[redacted]` too, so the store records whether a run has ever put it into a result."""
+class RedactedTexts:
+    """One activity's view of its run's list."""
 
-    def __init__(self, blobs: Blobs, run: Run, secrets: Secrets) -> None:
+    def __init__(self, blobs: Blobs, run: Run, secrets: Secrets, *, by_templates: bool = True) -> None:
+        """Unless `by_templates`, the step's own code or Claude handles the data, so each mark in it is suspect."""
         self._blobs = blobs
-        self._key = f"{run.root}/redacted"
+        self._folder = f"{run.root}/redacted"
         self._secrets = secrets
-        self._recorded = False
+        self._by_templates = by_templates
+        self._never = () if run.options.depth else ("input", "rows")  # A run's own inputs are never redacted.
+        self._known: set[str] = set()
+        self._unsaved: set[str] = set()
+        self._loaded = False
+        self._swapped: dict[str, Any] = {}
 
-    async def clean(self, output: Any, content: bytes) -> Any:
-        """A result without credentials. `content` is its JSON."""
-        if (cleaned := self._secrets.clean(output, content)) is not output:
-            await self._record()
+    async def watch(self, scope: dict[str, Any], stored: dict[str, Value]) -> dict[str, Any]:
+        """The scope that was made from `stored`, with a watcher if it may hold a redacted text."""
+        results = (value for name, value in stored.items() if name not in self._never)
+        if any(value.blob or value.tables or holds_mark(dumps(value.data)) for value in results):
+            await self._load()
+        return self.watched(scope)
+
+    def watched(self, scope: dict[str, Any]) -> dict[str, Any]:
+        """For one call."""
+        return scope | {WATCHER: _Watcher(self)} if self._known else scope
+
+    def without_credentials(self, value: Any, content: bytes) -> Any:
+        """`content` is the value's JSON. The texts that this changes are listed, and `save` stores the list."""
+        if (cleaned := self._secrets.clean(value, content)) is not value:
+            self.add(set(_marked(cleaned)) - set(_marked(value)))
         return cleaned
 
-    async def inherit(self, content: bytes) -> None:
-        """For a result that another run has stored."""
-        if holds_mark(content):
-            await self._record()
+    async def clean(self, output: Any, content: bytes, *, by_claude: bool = False) -> Any:
+        """A result without credentials. `content` is its JSON."""
+        if (by_claude or not self._by_templates) and holds_mark(content) and await self._load():
+            self.add(_marked(output))
+        cleaned = self.without_credentials(output, content)
+        await self.save()
+        return cleaned
 
-    async def check(self, sent: bytes) -> None:
-        if holds_mark(sent) and (self._recorded or await self._blobs.load_if_there(self._key)):
+    async def is_literal(self, output: Any, content: bytes) -> bool:
+        """Whether a result holds the mark, but only as ordinary data."""
+        return holds_mark(content) and (not await self._load() or not any(map(self._is_known, _marked(output))))
+
+    async def inherit(self, output: Any, content: bytes) -> None:
+        """For a result that another run has redacted."""
+        if holds_mark(content):
+            self.add(_marked(output))
+            await self.save()
+
+    async def check(self, sent: bytes, scope: Scope, act: str = "This call would send") -> None:
+        watcher = scope.get(WATCHER)
+        if holds_mark(sent) and (watcher and watcher.passed_on if self._by_templates else await self._load()):
             raise ChainstayError(
                 "blocked",
-                "This call would send `[redacted]`, which stands for a credential that an earlier result held. "
+                f"{act} `[redacted]`, which stands for a credential that an earlier result held. "
                 "Write the ${NAME} where it is used, or leave that value out.",
             )
 
-    async def _record(self) -> None:
-        if not self._recorded:
-            await self._blobs.put(self._key, b"true")
-            self._recorded = True
+    def add(self, texts: Iterable[str]) -> None:
+        new = {digest(text.encode()) for text in texts} - self._known
+        self._known |= new
+        self._unsaved |= new
+
+    async def save(self) -> None:
+        if names := self._unsaved.copy():
+            await asyncio.gather(*(self._blobs.put(f"{self._folder}/{name}", b"true") for name in names))
+            self._unsaved -= names
+
+    def with_stand_ins(self, scope: Scope, paths: Iterable[tuple[str, ...]]) -> Scope | None:
+        """The scope with the stand-in in each redacted text that these paths may reach. None if there is none."""
+        changed: dict[str, Any] = {}
+        for name, *keys in paths:
+            if name == "steps":  # These are the same for each row, and may be large.
+                for step in scope[name].keys() & (keys[:1] or scope[name]):
+                    if step not in self._swapped:
+                        self._swapped[step] = self._swap(scope[name][step])
+                    if self._swapped[step] is not scope[name][step]:
+                        changed.setdefault(name, dict(scope[name]))[step] = self._swapped[step]
+            elif name in scope and name not in self._never and (other := self._swap(scope[name])) is not scope[name]:
+                changed[name] = other
+        return {**scope, **changed} if changed else None
+
+    def _swap(self, value: Any) -> Any:
+        """The very same object if it holds no redacted text."""
+        if not any(map(self._is_known, _marked(value, tables=True))):
+            return value
+        if isinstance(value, str):
+            return value.replace(REDACTED, _STAND_IN).replace("%5Bredacted%5D", _STAND_IN)
+        if not isinstance(value, dict):
+            return [self._swap(item) for item in value]
+        return like(value, {self._swap(key): self._swap(item) for key, item in value.items()})
+
+    def _is_known(self, text: str) -> bool:
+        return digest(text.encode()) in self._known
+
+    async def _load(self) -> bool:
+        """Whether the run has any redacted text."""
+        if not self._loaded:
+            self._known.update(await self._blobs.names(self._folder))
+            self._loaded = True
+        return bool(self._known)
+
+
+class _Watcher:
+    """Renders one call's templates, and notes whether any gave something that was made from a redacted text."""
+
+    def __init__(self, texts: RedactedTexts) -> None:
+        self._texts = texts
+        self.passed_on = False
+
+    def __call__(self, render: Callable[[Scope], Any], paths: Iterable[tuple[str, ...]], scope: Scope) -> Any:
+        value = render(scope)
+        if (swapped := self._texts.with_stand_ins(scope, paths)) is None:
+            return value
+        try:
+            other = render(swapped)
+        except ChainstayError:
+            other = None
+        return self._with_marks(value, other)
+
+    def _with_marks(self, value: Any, other: Any) -> Any:
+        """The value, with the mark wherever its text differs from the other rendering's."""
+        if value is other or value == other or not (isinstance(value, str | dict) or is_list(value)):
+            return value
+        self.passed_on = True
+        if isinstance(value, str):
+            value = (
+                value
+                if holds_mark(value.encode())
+                else _mark_difference(value, other if isinstance(other, str) else "")
+            )
+            self._texts.add([value])
+        elif isinstance(value, dict):
+            others = other if isinstance(other, dict) else {}
+            items = {key: self._with_marks(item, others.get(key)) for key, item in value.items()}
+            return like(value, items)
+        elif isinstance(value, list):  # A table is passed on as it is.
+            alike = isinstance(other, list) and len(other) == len(value)
+            return [self._with_marks(item, other[at] if alike else None) for at, item in enumerate(value)]
+        return value
+
+
+def _mark_difference(text: str, other: str) -> str:
+    """What both texts start with, and then the mark."""
+    pairs = enumerate(zip(text, other, strict=False))
+    return text[: next((at for at, (one, two) in pairs if one != two), 0)] + REDACTED
+
+
+def _marked(value: Any, *, tables: bool = False) -> Iterator[str]:
+    """Each text in a value that holds the mark. Reading `tables` blocks."""
+    if isinstance(value, str):
+        if "redacted" in value and holds_mark(value.encode()):
+            yield value
+    elif isinstance(value, dict | list) or (tables and is_list(value)):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _marked(item, tables=tables)

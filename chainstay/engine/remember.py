@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
@@ -50,11 +51,14 @@ async def _rendered(runtime: Runtime, state: State) -> dict[str, Any]:
     """Null leaves a value as it was, or a night with nothing new would send a cursor back to the start."""
     recorded = await runtime.definitions.of(state.run)
     written = recorded.flow.remember
-    scope = await runtime.scope(state.run, state.scope(graph.reads(recorded.flow, written)))
+    stored = state.scope(graph.reads(recorded.flow, written))
+    redacted = RedactedTexts(runtime.blobs, state.run, recorded.secrets)
+    scope = await redacted.watch(await runtime.scope(state.run, stored), stored)
     try:
         if recorded.secrets.named_in(written):
             raise ChainstayError("blocked", "It is stored and shown, so it may hold no credential.")
         values = await asyncio.to_thread(lambda: without_tables(render(written, scope)))
+        await redacted.check(dumps(values), scope, "It would store")  # The next run would take it for data.
     except ChainstayError as error:
         raise ChainstayError(error.code, f"The `remember` of {state.run.flow}: {error.message}") from None
     return {name: value for name, value in values.items() if value is not None}

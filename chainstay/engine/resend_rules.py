@@ -85,7 +85,7 @@ class ResendRules:
         entry["ran"] = entry.get("write", False) and not entry.get("job")
         content = serialise(output)[0]
         _check_size(content)
-        output = await self._shared.redacted.clean(output, content)
+        output = await self._shared.redacted.clean(output, content, by_claude=self._step.spends_tokens)
         if "once" in entry:
             await (self._once.release(entry) if entry.get("partial") else self._once.remember(entry, output))
         if self._step.spends_tokens and not (entry.get("job") or entry.get("kept")):
@@ -224,7 +224,8 @@ class ResendRules:
         if record.get("call") != entry["key"]:
             entry["remembered"] = True
         entry.pop("before", None)
-        await self._shared.redacted.inherit(serialise(record["output"])[0])
+        if not record.get("literal"):
+            await self._shared.redacted.inherit(record["output"], serialise(record["output"])[0])
         await self._settle(entry, record["output"])
         return True
 

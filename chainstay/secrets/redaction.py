@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from chainstay.json_values import dumps
+from chainstay.json_values import dumps, like
 from chainstay.secrets.finding import is_secret_name
 from chainstay.secrets.wait_links import holds_link, without_links
 
@@ -107,7 +107,7 @@ def _replace(text: str, forms: list[str]) -> str:
 
 def _walk(value: Any, change: Callable[[str], str], forms: list[str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): _walk(item, change, forms) for key, item in value.items()}
+        return like(value, {change(key): _walk(item, change, forms) for key, item in value.items()})
     if isinstance(value, list):
         return [_walk(item, change, forms) for item in value]
     if isinstance(value, str):

@@ -31,7 +31,10 @@ class Secrets(Redactor):
         self._worker = worker
         self._lifted: dict[str, str] = worker._lifted if worker else {}
         self._learnt: set[str] = set()
-        self._common: set[str] = set()
+        self._logins: dict[str, set[str]] = {}
+        """A worker's tokens, by the address of their server."""
+        self._servers: set[str] = set()
+        """The addresses that a flow has used."""
         self._flows: WeakSet[Secrets] = WeakSet()
         self._lock = Lock()
         for name in _OWN_VARIABLES:
@@ -42,8 +45,6 @@ class Secrets(Redactor):
         own = Secrets(self._vault, self)
         with self._lock:
             self._flows.add(own)
-            for secret in self._common:
-                own.keep(secret)
         return own
 
     def keep(self, secret: str) -> None:
@@ -51,12 +52,20 @@ class Secrets(Redactor):
         if self._worker:
             self._worker.keep(secret)
 
-    def add(self, secret: str) -> None:
-        """Redacts this from now on. What is added to the worker's set, as a login's token is, holds for every flow."""
+    def keep_login(self, server: str, token: str) -> None:
+        """On the worker's set: keeps a token, which also holds for each flow that uses its server."""
         with self._lock:
-            self._common.add(secret)
-            for each in (self, *self._flows):
-                each.keep(secret)
+            self._logins.setdefault(server, set()).add(token)
+            for each in (self, *(flow for flow in self._flows if server in flow._servers)):
+                each.keep(token)
+
+    def use_login(self, server: str | None) -> None:
+        """On a flow's set: keeps the tokens for this server, present and to come."""
+        if self._worker and server and server not in self._servers:
+            with self._worker._lock:
+                self._servers.add(server)
+                for token in self._worker._logins.get(server, ()):
+                    self.keep(token)
 
     def learn(self, written: Any) -> None:
         """Keeps the credentials that part of a file holds or names."""

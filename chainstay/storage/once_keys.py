@@ -45,6 +45,8 @@ class KeyRecord(TypedDict, total=False):
 
     key: str
     output: Any
+    literal: bool
+    """The `[redacted]` in its output is ordinary data, and stands for no credential."""
     call: str
     run: str
     until: float

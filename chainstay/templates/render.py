@@ -17,6 +17,8 @@ from chainstay.templates.sandbox import ENVIRONMENT, VARIABLE, Authored, Rewrite
 
 Scope = Mapping[str, Any]
 T = TypeVar("T")
+WATCHER = "_watcher"
+"""If a scope has this entry, it renders in the template's place. It is given the renderer, the paths and the scope."""
 
 
 def _url_part(value: Any) -> str:
@@ -55,6 +57,12 @@ class Template:
 
     def render(self, scope: Scope) -> Any:
         """The value of a template that is exactly one expression; otherwise text."""
+        return scope[WATCHER](self._render, self.paths, scope) if WATCHER in scope else self._render(scope)
+
+    def render_url(self, scope: Scope) -> str:
+        return scope[WATCHER](self._render_url, self.paths, scope) if WATCHER in scope else self._render_url(scope)
+
+    def _render(self, scope: Scope) -> Any:
         if self._path:  # Most templates are a plain path, and this runs once per argument per row.
             value: Any = scope
             for key in self._path:
@@ -66,7 +74,7 @@ class Template:
             return _with_notation(self._guard(lambda: _joined(self._compiled, scope)), self._row_keys, scope)
         return self._guard(lambda: filters.plain(self._compiled.make_module(dict(scope)).value))  # type: ignore[attr-defined]
 
-    def render_url(self, scope: Scope) -> str:
+    def _render_url(self, scope: Scope) -> str:
         quota.start()
         return self._guard(lambda: _joined(self._compiled_url, scope))
 

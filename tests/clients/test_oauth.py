@@ -20,7 +20,7 @@ from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
 
 async def main():
-    pool = Pool(pathlib.Path(sys.argv[1]), lambda secret: None)
+    pool = Pool(pathlib.Path(sys.argv[1]), lambda server, secret: None)
     session = await pool.session(Endpoint("acme", "streamable_http", sys.argv[2]))
     end = time.time() + 3
     while time.time() < end:

@@ -6,8 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from chainstay.clients.mcp.endpoint import Endpoint, OAuthSettings
+from chainstay.clients.mcp.oauth import login
 from chainstay.secrets.redaction import Redactor, is_weak
-from tests.support.flows import call, each, flow, value
+from tests.support.flows import call, each, flow, sub_flow, value
+from tests.support.oauth_server import OAuthServer, visit
 from tests.support.stored import blob_bytes
 
 STRONG = "k7Qp2-xV9mLz41Rt"
@@ -123,3 +126,75 @@ async def test_an_output_has_its_input_whole_and_no_credential_by_name(project, 
     project.write(flow(ledger, value("a", x=1), connection=OWN), "other")
     assert (await project.run(flow(None, value("a", x=1), output="{{ input }}"), STRONG)).output == STRONG
     assert (await project.run(flow(None, value("a", x=1), output="${MAIL_TOKEN}"))).output == "[redacted]"
+
+
+LEAK = call("a", "inspect", q={"k": "{{ input.key }}", "said": "Dear [redacted]"})
+GOT = "steps.a.result.q.k"
+
+
+@pytest.mark.parametrize(
+    "expression", ["X | upper", "X | b64encode", "X[1:5]", "X | replace('red', '')", "X.split('a') | join", "X | list"]
+)
+@pytest.mark.parametrize("by", ["argument", "url", "set", "row", "sub-flow's input", "sub-flow's output"])
+async def test_what_a_template_makes_of_a_redacted_result_is_not_sent_onward(project, ledger, web, by, expression):
+    def made(source):
+        return f"is {{{{ {expression.replace('X', source)} }}}}"
+
+    def create(note):
+        return call("b", "create", id=1, note=note)
+
+    project.write(flow(ledger, create("{{ input }}")), "takes")
+    project.write(flow(None, value("v", x=1), output=made("input")), "gives")
+    onward = {
+        "argument": [create(made(GOT))],
+        "url": [{"id": "b", "type": "http", "url": f"{web.url}/?q={made(GOT)[3:]}"}],
+        "set": [value("v", x=made(GOT)), create("{{ steps.v.x }}")],
+        "row": [create("{{ row }}") | {"for_each": [made(GOT)]}],
+        "sub-flow's input": [sub_flow("b", "takes", input=made(GOT))],
+        "sub-flow's output": [sub_flow("s", "gives", input=f"{{{{ {GOT} }}}}"), create("{{ steps.s.result }}")],
+    }[by]
+    record = await project.run(flow(ledger, LEAK, *onward, connection=OWN), {"key": STRONG})
+    assert (record.error.code, ledger.calls("create"), web.seen) == ("blocked", [], [])
+
+
+async def test_a_script_does_not_get_a_redacted_result_past_the_check(project, ledger):
+    script = {"id": "s", "type": "script", "with": {"k": f"{{{{ {GOT} }}}}"}, "javascript": "return 'Bearer ' + k"}
+    steps = [LEAK, script, call("b", "create", id=1, note="{{ steps.s.result }}")]
+    record = await project.run(flow(ledger, *steps, connection=OWN), {"key": STRONG})
+    assert (record.error.code, ledger.calls("create")) == ("blocked", [])
+
+
+async def test_the_mark_in_ordinary_data_is_sent_beside_a_redacted_result(project, ledger):
+    notes = "{{ input.said }}; {{ steps.a.result.q.said | upper }}; {{ row.said }}; [redacted]; {{ row.q | length }}"
+    look = call("look", "inspect", q={"k": "{{ input.key }}"}) | {"for_each": "{{ rows }}"}
+    write = call("b", "create", id=1, note=notes) | {"for_each": "{{ steps.look.rows }}"}
+    given = {"key": STRONG, "said": "[redacted]"}
+    record = await project.run(flow(ledger, LEAK, look, write, connection=OWN), given, rows=[{"said": "a [redacted]"}])
+    assert record.output["rows"][0]["q"] == {"k": "[redacted]"}
+    [sent] = ledger.calls("create")
+    assert sent["arguments"]["note"] == "[redacted]; DEAR [REDACTED]; a [redacted]; [redacted]; 1"
+
+
+async def test_the_mark_in_a_remembered_result_is_still_ordinary_data(project, ledger):
+    steps = [LEAK | {"once": "k"}, call("b", "echo", text="{{ steps.a.result.q.said }}")]
+    for _ in range(2):
+        assert (await project.run(flow(ledger, *steps), {"key": "a"})).output["result"] == "Dear [redacted]"
+
+
+async def test_a_logins_token_is_known_only_to_the_runs_that_use_its_server(project, ledger):
+    with OAuthServer() as server:
+        project.connections({"sso": {"url": server.url, "oauth": True}})
+        endpoint = Endpoint("sso", "streamable_http", server.url, oauth=OAuthSettings())
+        await login(endpoint, project.settings.private_folder(""), visit)
+        echo = call("b", "echo", text="{{ input }}")
+        [token] = server.access
+        own = await project.run(flow(ledger, call("a", "get", id=1) | {"connection": "sso"}, echo), token)
+    assert own.output["result"] == "[redacted]"
+    assert (await project.run(flow(ledger, echo), token, name="other")).output["result"] == token
+
+
+@pytest.mark.parametrize("expression", [GOT, f"{GOT} | b64encode"])
+async def test_a_redacted_result_is_not_left_in_a_flows_state(project, ledger, expression):
+    document = flow(ledger, LEAK, connection=OWN, remember={"cursor": f"{{{{ {expression} }}}}"})
+    record = await project.run(document, {"key": STRONG})
+    assert record.error.code == "blocked" and "`remember`" in record.error.message

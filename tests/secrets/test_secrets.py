@@ -158,7 +158,7 @@ def test_what_counts_as_a_credential(written, found):
 @given(st.text("abcXYZ019+/=&\"' é", min_size=4, max_size=20), st.text("user:", max_size=5))
 def test_an_echo_is_recognised_however_it_is_spelt(tmp_path_factory, tail, before):
     secrets, secret = Secrets(tmp_path_factory.getbasetemp()), f"canary-{tail}"
-    secrets.add(secret)
+    secrets.keep(secret)
     encoded = b64encode(f"{before}{secret}!".encode()).decode()
     for echo in (secret, quote(secret), json.dumps(secret, ensure_ascii=False), encoded, shorten(f"{secret}!!", 9)):
         assert "[redacted]" in secrets.redact(echo) and "canary" not in secrets.redact(echo)
@@ -166,7 +166,7 @@ def test_an_echo_is_recognised_however_it_is_spelt(tmp_path_factory, tail, befor
 
 async def test_any_librarys_log_lines_and_tracebacks_are_redacted(project, caplog):
     await project.run(flow(None, value("a", x=1)))
-    project.runs.runtime.secrets.add(secret := CANARIES["token"])
+    project.runs.runtime.secrets.keep(secret := CANARIES["token"])
     try:
         raise ValueError(secret)
     except ValueError:

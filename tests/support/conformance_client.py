@@ -48,7 +48,7 @@ async def main(url, home):
     endpoint = Endpoint(
         "suite", "streamable_http", url, oauth=settings(url, os.environ["MCP_CONFORMANCE_SCENARIO"], context)
     )
-    pool = Pool(home, lambda secret: None)
+    pool = Pool(home, lambda server, secret: None)
     try:
         for _ in range(LOGINS):
             try:

@@ -20,7 +20,7 @@ KINDS = {
 @pytest.fixture
 async def pool(tmp_path):
     secrets = []
-    pool = Pool(tmp_path / "home", secrets.append)
+    pool = Pool(tmp_path / "home", lambda server, secret: secrets.append(secret))
     pool.secrets = secrets
     yield pool
     await pool.close()

@@ -205,6 +205,27 @@ async def test_a_run_of_the_command_and_a_login_are_carried_on(idle_project, old
     assert (json.loads(approved.stdout)["result"], len(server.calls)) == ({"id": 1}, 1)
 
 
+@pytest.mark.parametrize("key", ["{{ row.email }}", "{{ row.Email | upper | reverse }}"])
+async def test_a_once_key_that_was_made_from_a_redacted_cell_holds(idle_project, ledger, old, key):
+    project = idle_project
+    other = project.write(flow(ledger, value("a", x=1), connection={"headers": {"X-Password": "example"}}), "other")
+    project.write(flow(None, value("a", x=1)), "part")  # 0.1.0 read the whole folder to find a flow by its name.
+    steps = [sub_flow("first", "part"), each("add", "create", over="input.people", once=key)]
+    path = project.write(flow(ledger, *steps))
+    people = [{"id": 1, "email": "ada@example.com"}, {"id": 2, "email": "bo@acme.io"}]
+    first = await asyncio.to_thread(project.cli, "run", path, "--input", json.dumps({"people": people}), env=old)
+    assert "ada@[redacted].com" in first.stdout, first.stderr
+    given = {"people": [*people, {"id": 3, "email": "cy@example.com"}]}
+    async with project.worker():
+        assert (await project.run(None, given, dry_run=True)).output["remembered"] == 2
+        assert (await project.run(None, given)).output["remembered"] == 2
+    other.unlink()
+    await project.connect()
+    async with project.worker():
+        assert (await project.run(None, given)).output["remembered"] == 3
+    assert called(ledger, "create") == [1, 2, 3]
+
+
 async def test_a_stored_flow_keeps_the_defaults_of_its_day(idle_project, ledger):
     runtime = idle_project.runs.runtime
     steps = [

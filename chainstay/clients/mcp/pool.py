@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -18,7 +19,8 @@ SHARED_IDLE_SECONDS = 180.0
 
 
 class Pool:
-    def __init__(self, home: Path, on_secret: Callable[[str], None]) -> None:
+    def __init__(self, home: Path, on_secret: Callable[[str, str], None]) -> None:
+        """`on_secret` is told a server's address and each token of its login."""
         self._home = home
         self._on_secret = on_secret
         self._sessions: dict[str | None, dict[Endpoint, Session]] = {}
@@ -69,7 +71,7 @@ class Pool:
         from chainstay.clients.mcp.oauth import Credentials
         from chainstay.clients.mcp.session import Session
 
-        credentials = Credentials(endpoint, self._home, self._on_secret)
+        credentials = Credentials(endpoint, self._home, partial(self._on_secret, endpoint.url or ""))
         slots = self._slots.setdefault(endpoint, Slots(endpoint.max_sessions))
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
 

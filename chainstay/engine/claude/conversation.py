@@ -77,7 +77,7 @@ class Conversation:
     def __init__(self, context: CallContext, folder: str) -> None:
         self.folder = folder
         self._blobs = context.values.blobs
-        self._secrets = context.secrets
+        self._redacted = context.redacted
 
     @classmethod
     async def of(cls, context: CallContext, call: str, prompt: Prompt) -> "Conversation":
@@ -121,8 +121,8 @@ class Conversation:
         return f"{self.folder}/turns/{turn:07}"
 
     def _cleaned(self, message: Message) -> bytes:
-        content = dumps(message)
-        return dumps(self._secrets.clean(loads(content), content))
+        content = dumps(message.model_dump())
+        return dumps(self._redacted.without_credentials(loads(content), content))
 
 
 def _folder_name(content: bytes) -> str:

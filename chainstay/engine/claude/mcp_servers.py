@@ -77,7 +77,7 @@ async def _servers(written: list[Server] | str, context: CallContext) -> list[Mc
         return [await _listed(server, context, authored=True) for server in written]
     servers = []
     for listed in _read_servers(await context.render(written)):
-        context.secrets.add(listed.authorization_token or "")
+        context.secrets.keep(listed.authorization_token or "")
         inert = Server.model_validate(_inert(listed.model_dump()))
         servers.append(await _listed(inert, context, authored=not uses_data(written)))
     return servers

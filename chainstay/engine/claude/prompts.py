@@ -97,7 +97,7 @@ async def find_account(step: ClaudeStep, context: CallContext) -> Account:
     source = written.api_key if step.api_key is None else step.api_key
     key = None if source is None else await context.text(source)
     for secret in (key, os.environ.get("ANTHROPIC_API_KEY"), os.environ.get("ANTHROPIC_AUTH_TOKEN")):
-        context.secrets.add((secret or "").strip())
+        context.secrets.keep((secret or "").strip())
     # Every request carries a key, so data may not choose the host.
     url = written.base_url and await context.compute(render_address, {"url": written.base_url, "token": "key"})
     return Account(key, url or None)

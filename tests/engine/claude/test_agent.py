@@ -286,8 +286,7 @@ async def test_claudes_long_numbers_keep_their_digits(project, claude, stream):
         schema = {"type": "object", "properties": {"amount": {"type": "number"}}}
         server.pages = {None: result(tools=[{"name": "pay", "inputSchema": schema}])}
         connections = {"acme": {"url": server.url, "writes": "allow"}}
-        record = await project.run({"connections": connections, "steps": [agent(stream=stream)]})
-    assert server.calls == [amount]
-    assert (
-        api.requests[1]["messages"][1]["content"][0]["input"] == record.output["tool_calls"][0]["arguments"] == amount
-    )
+        output = "{{ steps.ask.tool_calls[0].arguments | tojson }}"
+        record = await project.run({"connections": connections, "steps": [agent(stream=stream)], "output": output})
+    assert server.calls == [amount] == [api.requests[1]["messages"][1]["content"][-1]["input"]]
+    assert record.output == '{"amount":12345678901234567.89}'
