@@ -132,6 +132,38 @@ SOUND_HEYM = workflow(
 )
 
 
+MORE_RULEGO = chain(
+    [rule("a", "log", jsScript="return ''"), rule("b", "end"), rule("c", "ai/mcpClient")], "a Success b"
+)
+MORE_HEYM = workflow([node("a", "textInput", inputFields=[{"key": "k"}]), mapped("b", x="$a.k")], "a b")
+SOUND_VIBEFLOW = agent_flow({"url": "https://a.example"}, {"id": "s", "data": {"nodeType": "start"}}, toolConfig={})
+SOUND_CESTERAL = {"config": {"connectionId": "crm", "toolName": "a", "responseMapping": {}}}
+SOUND_ROBOMOTION = {
+    "type": "MCP Message",
+    "Prompt": {"scope": "Custom", "name": "Hi"},
+    "MCP Servers": [{"url": "http://a.example", "name": "a", "tool_configuration": {}}],
+}
+
+
+@pytest.mark.parametrize(
+    "document",
+    [SOUND_RULEGO, MORE_RULEGO, SOUND_HEYM, MORE_HEYM, SOUND_VIBEFLOW, SOUND_CESTERAL, SOUND_ROBOMOTION],
+)
+def test_a_new_setting_is_used_refused_or_named_wherever_it_stands(tmp_path, document):
+    def what_becomes_of(content):
+        (path := tmp_path / "flow.json").write_text(json.dumps(content))
+        file = read_flow(path, NODES)
+        return str([file.native, file.notes, file.untranslated])
+
+    whole = [deepcopy(document)]
+    assert "no effect" not in what_becomes_of(document)
+    for holder, key in list(places_in(whole)):
+        if isinstance(holder[key], dict) and key != "position":
+            holder[key]["novel"] = "1"
+            assert "novel" in what_becomes_of(whole[0]), (key, holder[key])
+            del holder[key]["novel"]
+
+
 @pytest.mark.parametrize("document", [SOUND_RULEGO, SOUND_HEYM, RULEGO, HEYM, VIBEFLOW, CESTERAL, ROBOMOTION])
 def test_a_file_with_any_values_changed_loads_or_is_refused_with_a_reason(tmp_path, document):
     chance, path = random.Random(1), tmp_path / "flow.json"

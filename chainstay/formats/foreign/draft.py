@@ -16,6 +16,11 @@ from chainstay.json_values import shorten
 
 Edges = dict[str, list[str]]
 """A step's `after`."""
+CANVAS = (
+    "id type label position positionAbsolute computedPosition measured dimensions width height selected dragging "
+    "style class className animated markerEnd zIndex initialized"
+)
+"""What an editor saves about how a node or an edge is drawn."""
 _MOST_CYCLES = 20
 
 
@@ -114,12 +119,15 @@ class Draft:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
-    def note_unused(self, settings: Part, used: str) -> None:
+    def note_unused(self, settings: Part, used: str, owner: str | None = None) -> None:
         """Names each setting that is filled in and is not among `used`, which has spaces between its names."""
         unused = [key for key, part in settings.others(used.split()).items() if part.is_on]
         if names := ", ".join(f"`{shorten(key, 60)}`" for key in unused if (*settings.at, key) not in self._reported):
-            owner = "The file" if self._name is None else f"The node {self._name!r}"
+            owner = owner or ("The file" if self._name is None else f"The node {self._name!r}")
             self.note(f"{owner} sets {names}, which {'have' if len(unused) > 1 else 'has'} no effect here.")
+
+    def note_edge(self, edge: Part) -> None:
+        self.note_unused(edge, f"{CANVAS} source target sourceHandle targetHandle", "An edge")
 
     def _free_name(self, kind: str, name: str) -> str:
         stem = name = re.sub(r"[^\w-]+", "_", name).strip("-")[:80] or kind

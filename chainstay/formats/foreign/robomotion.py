@@ -50,7 +50,11 @@ def read(root: Part, draft: Draft) -> None:
 
 def _scope(written: Part) -> str | None:
     """A property is a plain value, or `{scope, name}`."""
-    return written["scope"].choice("Custom", "Message") if isinstance(written.value, dict) else None
+    if not isinstance(written.value, dict):
+        return None
+    scope = written["scope"].choice("Custom", "Message")
+    written.only(("scope", "name", "value"))
+    return scope
 
 
 def _fixed(root: Part, *labels: str) -> Part:

@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from chainstay.formats.foreign.code import INPUT, Code, output_of
-from chainstay.formats.foreign.draft import Draft, Edges, by_id, ends_of, parents_first, unsupported_type
+from chainstay.formats.foreign.draft import CANVAS, Draft, Edges, by_id, ends_of, parents_first, unsupported_type
 from chainstay.formats.foreign.expressions import Language, Parser
 from chainstay.formats.foreign.parts import Part, bare
 from chainstay.formats.foreign.texts import delimited, plain, text_template, translated
 
 _TRIGGERS = ("start", "webhook", "cron")
 _WHOLE = "__full_result__"
-_CANVAS = "id type nodeType data label description position positionAbsolute measured width height selected dragging"
+_CANVAS = f"{CANVAS} nodeType data description"
 _AGENT = (
     "agentName instructions systemPrompt instructionsMode inputValue prompt inputMode operation outputSchema "
     "chatModel model toolConfig"
@@ -23,12 +23,17 @@ def read(root: Part, draft: Draft) -> None:
         nodes = {root["id"].text() or _settings(root)["label"].text("node"): root}
     else:
         nodes = by_id(root["nodes"])
+        draft.note_unused(root, "id name description nodes edges viewport")
+        for edge in root["edges"].items():
+            draft.note_edge(edge)
     kinds = {
         name: bare(_kind(node).text()).removesuffix("node").removesuffix("trigger") for name, node in nodes.items()
     }
     for name, node in nodes.items():
         with draft.reading(node, name):
             _check_kind(_kind(node), kinds[name], draft)
+            if kinds[name] in _TRIGGERS:
+                draft.note_unused(_settings(node), _CANVAS)
             if node is root and kinds[name] == "mcp":  # With no agent to serve, it shows what it would give one.
                 draft.add(name, "discover_tools", connection=_connection(node, name, draft))
     if draft.steps:

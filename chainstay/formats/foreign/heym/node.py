@@ -33,6 +33,8 @@ class Node:
         return translated(part, self.references.value)
 
     def pairs(self, part: Part) -> dict[str, Any]:
+        for pair in part.items():
+            self.draft.note_unused(pair, "id key value")
         return {
             pair["key"].required(): self.value(pair["value"]) for pair in part.items() if pair["key"] or pair["value"]
         }

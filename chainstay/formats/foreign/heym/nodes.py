@@ -42,6 +42,8 @@ def _mcp_call(node: Node) -> Code:
 
 def _text_input(node: Node) -> Code:
     fields = node.data["inputFields"].items()
+    for each in fields:
+        node.draft.note_unused(each, "id key defaultValue")
     defaults = {
         each["key"].required(): constant(each["defaultValue"].text()) for each in fields if each["defaultValue"]
     }

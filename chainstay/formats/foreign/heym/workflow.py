@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from chainstay.formats.foreign.code import CAUSE, Code, keyed, loose, output_of
-from chainstay.formats.foreign.draft import Draft, Edges, by_id, ends_of, parents_first, unsupported_type
+from chainstay.formats.foreign.draft import CANVAS, Draft, Edges, by_id, ends_of, parents_first, unsupported_type
 from chainstay.formats.foreign.heym.node import Node
 from chainstay.formats.foreign.heym.nodes import NODES, pass_on
 from chainstay.formats.foreign.heym.references import References
@@ -33,9 +33,12 @@ def read(root: Part, draft: Draft) -> None:
     nodes = {"node": root} if alone else by_id(root["nodes"])
     nodes = {name: node for name, node in nodes.items() if node["type"].value != "sticky"}
     draft.header = {"description": root["description"].text() or root["name"].text()}
+    if not alone:
+        draft.note_unused(root, "id name description nodes edges viewport")
     incoming: dict[str, list[Part]] = {name: [] for name in nodes}
     handles: dict[str, set[str]] = {name: set() for name in nodes}
     for edge in root["edges"].items():
+        draft.note_edge(edge)
         if edge["targetHandle"].value in ("loop", "tool-input"):
             edge["targetHandle"].reject(
                 "loops and nodes used as tools are not supported. Remove the edge and `convert` the file: a native "
@@ -83,6 +86,7 @@ def _translate(this: _Read, written: Part, node: Node) -> None:
             translate, settings = NODES[this.kind]
             this.output = translate(node)
             node.draft.note_unused(node.data, f"{settings} {_COMMON}")
+            node.draft.note_unused(written, f"{CANVAS} data")
         else:
             raise unsupported_type(written["type"], NODES)
     if not node.steps:  # It could not be read. Those after it are still checked.

@@ -12,6 +12,8 @@ from chainstay.formats.foreign.rulego.message import FIRST, INPUTS, Branch, Mess
 from chainstay.formats.foreign.rulego.visit import Chain, Visit
 from chainstay.formats.foreign.texts import plain
 
+_ANY = "id name debugMode configuration additionalInfo"
+"""What a chain and a node both have. `debugMode` and `additionalInfo` serve only RuleGo's editor."""
 _JOIN = """\
 const failed = arrivals.find((each) => each.relation === "Failure");
 if (failed) throw `${failed.node} failed: ${failed.metadata.errorMsg}`;
@@ -47,12 +49,17 @@ def read(root: Part, draft: Draft) -> None:
     graph.reject_any("ruleChainConnections", "Use a `flow` node.")
     graph.reject_any("endpoints", "Remove it, and start the chain with `chainstay serve` or `schedule`.")
     draft.note_unused(about["configuration"], "vars")
+    draft.note_unused(about, f"{_ANY} root disabled")
+    draft.note_unused(graph, "firstNodeIndex nodes connections")
+    if "type" not in root.fields():
+        draft.note_unused(root, "ruleChain metadata")
     nodes = by_id(graph["nodes"], "node") if "type" not in root.fields() else {root["id"].text("node"): root}
     variables = {name: value.text() for name, value in about["configuration"]["vars"].fields().items()}
     chain = Chain(draft, nodes, variables, {name: {} for name in nodes})
     edges = []
     for edge in graph["connections"].items():
         relation = edge["type"].required()
+        draft.note_unused(edge, "id fromId toId type label", "A connection")
         if ends := ends_of(edge, ("fromId", "toId"), nodes):
             chain.targets[ends[0]].setdefault(relation, []).append(ends[1])
             edges.append(ends)
@@ -92,6 +99,9 @@ class _Walk:
             self._draft.report(unsupported_type(kind, (*_NODES, "join", "end")))
         if not arriving and kind.value not in (*calls.MCP_CLIENTS, "comment"):
             self._draft.note(f"No connection leads to the node {name!r}, so it never runs and has no step.")
+        self._draft.note_unused(self._chain.nodes[name], f"{_ANY} type")
+        if kind.value == "end" or (not arriving and kind.value in calls.MCP_CLIENTS):
+            self._draft.note_unused(self._chain.nodes[name]["configuration"], _MCP_CLIENT[1])
         if kind.value == "end":
             self._endings += [replace(branch, node=name) for branch in arriving]
         elif kind.value == "join" and arriving:

@@ -59,7 +59,10 @@ def metadata_transform(visit: Visit) -> list[Branch]:
 
 
 def _cases(visit: Visit) -> list[tuple[str, Code]]:
-    return [(case["then"].required(), _expression(visit, case["case"])) for case in visit.setting("cases").items()]
+    cases = visit.setting("cases").items()
+    for case in cases:
+        visit.chain.draft.note_unused(case, "case then")
+    return [(case["then"].required(), _expression(visit, case["case"])) for case in cases]
 
 
 def _mapping(visit: Visit) -> Code:
