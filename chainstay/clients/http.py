@@ -9,6 +9,7 @@ from chainstay import limits
 from chainstay.clients.headers import TOKEN, checked_header
 from chainstay.clients.http_bodies import decode_body, encode_body
 from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
+from chainstay.clients.rate_limits import delay, is_rate_limit
 from chainstay.clients.retry_after import is_throttled, retry_after
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
@@ -203,8 +204,9 @@ def _result(response: httpx2.Response, content: bytearray, accept_errors: bool, 
     short = len(content) <= _BODY_IN_DETAILS
     body = decode_body(response, bytes(content), binary=False) if short else text[:_BODY_IN_DETAILS]
     details = {"status": status, "body": body}
-    if is_throttled(status, response.headers):
-        raise NotRunError("rate_limited", message, retry_after=retry_after(response.headers), details=details)
+    if (throttled := is_throttled(status, response.headers)) or is_rate_limit(start):
+        limit = NotRunError if throttled or status in _REFUSALS else NoAnswerError
+        raise limit("rate_limited", message, retry_after=delay(start, headers=response.headers), details=details)
     if status >= 500 or status == 408:
         raise NoAnswerError("connection", message, retry_after=retry_after(response.headers), details=details)
     kind = ChainstayError if status in _REFUSALS else UnprovenError

@@ -6,29 +6,33 @@ from typing import Any
 
 from chainstay.clients.retry_after import retry_after
 
-_CODES = (429, -32029)
+_CODES = (429, -429, -32029, -32429)
 _LIMITED = re.compile(
-    r"rate.?limited|rate.?limit.(?:has been |was )?(?:exceeded|reached|hit|error)|too.?many.?requests"
-    r"|(?:exceeded|reached|hit) (?:\w+ ){0,3}rate.?limit|(?:http|status)\W{0,3}(?:code\W{0,3})?429\b",
+    r"rate.?limited|rate(?:.?limits?)?.(?:has been |was )?(?:exceeded|reached|hit|error)|too.?many.?requests"
+    r"|(?:exceeded|reached|hit|over) (?:\w+ ){0,3}rate.?limit|rate[ -]limit(?: ?[:(.!]| of \d|$)"
+    r"|\bthrottl(?:ed|ing)|resource.?exhausted|\bslow.?down\b|(?:http|status|error|code)\W{0,4}429\b",
     re.I,
 )
 _DELAY = re.compile(
-    r"(?:retry|try again).?(?:after|in|delay).?(?P<before>ms|millis)?[a-z]*\W{0,4}(?P<amount>\d{1,9}(?:\.\d+)?)"
-    r" ?(?P<after>ms|millis|m|h)?",
+    r"(?:(?:retry|try again|available|resets?).?(?:after|in|delay)|please wait)"
+    r".?(?P<before>ms|millis)?[a-z]*\W{0,4}(?P<amount>\d{1,9}(?:\.\d+)?) ?(?P<after>ms|millis|m|h)?",
     re.I,
 )
+_DELAY_FIELD = re.compile(r"retry.?(?:after|delay)\w*\W{0,4}\d", re.I)
 _SECONDS = {"ms": 0.001, "millis": 0.001, "m": 60, "h": 3600, "": 1}
 
 
 def is_rate_limit(text: str, code: int | None = None, data: Any = None) -> bool:
-    return code in _CODES or _LIMITED.search(_searched(text, data)) is not None
+    """An error whose data names a wait counts too."""
+    return code in _CODES or bool(_LIMITED.search(_searched(text, data)) or _DELAY_FIELD.search(_searched("", data)))
 
 
 def delay(text: str, data: Any = None, headers: Mapping[str, str] | None = None) -> float | None:
-    """The seconds asked for, as in `{"retryAfterMs": 1500}`, "try again in 2 minutes" or a Retry-After header."""
-    if found := _DELAY.search(_searched(text, data)):
+    """The seconds asked for, as in a Retry-After header, `{"retryAfterMs": 1500}` or "try again in 2 minutes"."""
+    wait, found = retry_after(headers or {}), _DELAY.search(_searched(text, data))
+    if wait is None and found:
         return float(found["amount"]) * _SECONDS[(found["before"] or found["after"] or "").lower()]
-    return retry_after(headers or {})
+    return wait
 
 
 def _searched(text: str, data: Any) -> str:

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
+from chainstay.clients.rate_limits import delay, is_rate_limit
 from chainstay.engine.call import Call, CallContext
-from chainstay.errors import ChainstayError, UnprovenError
+from chainstay.errors import ChainstayError, NoAnswerError, UnprovenError
 from chainstay.flow.blocks import text_value
 from chainstay.flow.step import CallStep, Step
 from chainstay.json_values import as_text, shorten
@@ -57,15 +58,27 @@ def _rule_for(step: Step, call: Call | None, output: Any) -> str | bool | None:
 
 async def check_answer(step: Step, call: Call | None, output: Any, context: CallContext) -> None:
     """Raises unless the answer is a success."""
-    if not (rule := _rule_for(step, call, output)):
+    rule = _rule_for(step, call, output)
+    read = call if call and call.may_hide_errors and not call.write else None
+    if rule is None and read and _reads_as_error(step, read, output):
+        _check_rate_limit(text_of(step, output))
+    if not rule:
         return
     try:
         failed = await holds(rule, step, output, context)
     except ChainstayError as error:
         kind = DoubtfulAnswerError if call and call.write else ChainstayError
         raise kind(error.code, f"`fail_when` cannot be evaluated. {error.message}") from None
+    if failed and read:
+        _check_rate_limit(text_of(step, output))
     if failed:
         raise ChainstayError("tool_error", f"`fail_when` is true of the answer: {shorten(text_of(step, output), 2000)}")
+
+
+def _check_rate_limit(said: str) -> None:
+    if is_rate_limit(said):
+        message = f"The answer reports a rate limit: {shorten(said, 500)}"
+        raise NoAnswerError("rate_limited", message, retry_after=delay(said))
 
 
 async def holds(rule: str | bool, step: Step, output: Any, context: CallContext) -> bool:
@@ -86,8 +99,9 @@ def _reads_as_error(step: Step, call: Call, output: Any) -> bool:
     value = step.value(output)
     if isinstance(value, dict) and value.keys() == {"result"}:  # The Python SDK wraps a tool's plain value in this.
         value = value["result"]
-    if isinstance(value, list) and call.connection and value == text_value(output.get("content") or []):
-        value = text_of(step, output) if len(output["content"]) > 1 else value  # An error may come in several blocks.
+    blocks = (output.get("content") or []) if isinstance(value, list) and call.connection else []
+    if len(blocks) > 1 and value == text_value(blocks):  # An error may come in several blocks.
+        value = text_of(step, output)
     if isinstance(value, str) and _ERROR_TEXT.match(value):
         return all(value != text for _, text in texts(call.request))
     if not isinstance(value, dict) or len(value) > len(_ERROR_FIELDS):

@@ -139,3 +139,11 @@ async def test_a_read_waits_out_a_rate_limit_inside_a_reply(project, ledger, fau
     ledger.fault(tool="get", times=1, **fault)
     record = await project.run(flow(ledger, call("look", "get", id=1)))
     assert (record.status, len(ledger.calls())) == ("completed", 2)
+
+
+@pytest.mark.parametrize(("fail_when", "waits"), [(None, True), ("'exceeded' in text", True), (False, False)])
+async def test_a_read_waits_out_a_rate_limit_that_is_not_flagged(project, ledger, fail_when, waits):
+    said = "Error: rate limit exceeded, retry after 0.1 s"
+    ledger.fault(refuse=said, flagged=False, times=1)
+    record = await project.run(flow(ledger, call("a", "echo", text="hi") | {"fail_when": fail_when}))
+    assert (record.steps["a"].attempts, record.output["result"] == said) == (1 + waits, not waits)

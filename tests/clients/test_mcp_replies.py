@@ -10,13 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from chainstay.clients.http import Http
 from chainstay.clients.mcp import session as session_module
 from chainstay.clients.mcp.delivery import Delivery
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.framing import Events, Lines
 from chainstay.clients.mcp.messages import parse, reply_id
 from chainstay.clients.mcp.replies import Replies
-from chainstay.errors import ChainstayError, NoAnswerError, UnprovenError
+from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
 from tests.support import npm, scripted_server
 from tests.support.pools import pool, start  # noqa: F401
 from tests.support.scripted_server import OK, error, result, scripted
@@ -32,6 +33,8 @@ BENT = [
     (OK.replace("ok", "a\xe2\x80\xa8b"), "a\u2028b"),
     ("\xef\xbb\xbf" + OK, "ok"),
     (f"[{OK}]", "ok"),
+    (f"{OK} done\0", "ok"),
+    ('{"jsonrpc": "2.0", "method": "notifications/message"}' + OK, "ok"),
     (INDENTED, "ok"),
     (OK.replace("$ID", '"$ID"'), "ok"),
     (OK.replace("$ID", "$ID.0"), "ok"),
@@ -88,6 +91,8 @@ async def test_bent_http_responses_are_understood(pool):
             (f"[{note}, {OK}]", {}),
             (f"event: message\ndata: {OK}\n\n", {}),
             (f"data:{OK}", {"type": EVENTS}),
+            (f"data: {note}\ndata: {OK}\n\n", {"type": EVENTS}),
+            (f"event: error\ndata: {OK}\n\n", {"type": EVENTS}),
             (f"event: result\rdata: {OK}\r\r", {"type": EVENTS}),
             (f"\xef\xbb\xbf: hi\r\n\r\ndata: ping\r\n\r\ndata: {{}}\r\n\r\ndata: {OK}\r\n\r\n", {"type": EVENTS}),
         ]:
@@ -127,6 +132,8 @@ async def test_results_in_other_shapes(pool):
     ("reply", "shape", "cause"),
     [
         (OK[:-9], {}, "its JSON is broken"),
+        (OK + ', "isError": true}', {}, "its JSON is broken"),
+        (OK, {"headers": {"content-encoding": "gzip"}}, "Content-Encoding"),
         ("<html>Sign in</html>", {"type": "text/html"}, "text/html with no JSON-RPC reply"),
         ('{"ok": true}', {}, "application/json with no JSON-RPC reply"),
         ("", {"status": 202}, "HTTP 202 came with no body"),
@@ -151,12 +158,48 @@ async def test_a_rate_limit_is_one_wherever_it_is_reported(pool):
             ({"reply": error(-32603, data={"status": 429})}, None),
             ({"reply": error(429), "headers": {"retry-after": "6"}}, 6),
             ({"reply": limited}, 3),
+            ({"reply": error(-32429)}, None),
+            ({"reply": error("RATE_LIMIT_EXCEEDED", "Please wait 5 seconds")}, 5),
+            ({"reply": error(-32000, "ThrottlingException: Rate exceeded")}, None),
+            ({"reply": error(-32000, "RESOURCE_EXHAUSTED", data={"retryDelay": "12s"})}, 12),
+            ({"reply": error(-32000, data={"retry_after": 2})}, 2),
+            ({"reply": error(-32000), "headers": {"retry-after": "6"}}, 6),
+            ({"reply": result(isError=True, content="Request was throttled. Expected available in 3 seconds.")}, 3),
+            ({"reply": result(isError=True, content="no", _meta={"status": 429})}, None),
+            ({"reply": result(isError=True, structuredContent={"error": {"code": 429}})}, None),
+            ({"reply": '{"error": "rate_limited", "retry_after": 3}'}, 3),
+            ({"reply": "event: error\ndata: Too Many Requests\n\n", "type": EVENTS}, None),
         ]:
             caught = await failure(session.call_tool("any", answer, read_only=True))
             assert (type(caught), caught.code, caught.retry_after) == (NoAnswerError, "rate_limited", wait)
         assert (await session.call_tool("any", {"reply": limited}))["isError"]  # A write's refusal stands.
         for words in ("No invoice 429", "`rate_limit` must be a number"):
             assert (await failure(text(session, error(-32000, words)))).code == "tool_error"
+
+
+@pytest.mark.parametrize(
+    ("answer", "code", "wait"),
+    [
+        ({"status": 403, "reply": "User Rate Limit Exceeded"}, "rate_limited", None),
+        (
+            {"status": 403, "headers": {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "1000000001"}},
+            "rate_limited",
+            0,
+        ),
+        ({"status": 403, "headers": {"x-ratelimit-remaining": "9", "x-ratelimit-reset": "7"}}, "auth", None),
+        ({"status": 429, "headers": {"ratelimit-reset": "7"}}, "rate_limited", 7),
+    ],
+)
+async def test_mcp_and_http_read_a_refusal_alike(pool, answer, code, wait):
+    request = {"id": 1, "method": "tools/call", "params": {"arguments": {"reply": "no"} | answer}}
+    http = Http()
+    async with scripted() as server:
+        session = await connect(pool, server)
+        for call in (session.call_tool("any", {"reply": "no"} | answer), http.request("POST", server.url, {}, request)):
+            caught = await failure(call)
+            assert (caught.code, getattr(caught, "retry_after", None)) == (code, wait)
+            assert isinstance(caught, NotRunError) == (code == "rate_limited")
+        await http.close()
 
 
 @pytest.mark.parametrize("status", [200, 400, 404, 405])

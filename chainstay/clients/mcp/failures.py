@@ -28,8 +28,8 @@ from chainstay import limits
 from chainstay.clients.mcp.delivery import Delivery
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.messages import OversizeError, RpcError, UnreadableError, parse, whole_number
-from chainstay.clients.mcp.rate_limits import delay, is_rate_limit
 from chainstay.clients.mcp.sdk_internals import PerRequestError
+from chainstay.clients.rate_limits import delay, is_rate_limit
 from chainstay.clients.retry_after import is_throttled, retry_after
 from chainstay.errors import ChainstayError, Code, NoAnswerError, NotRunError, UnprovenError
 
@@ -92,6 +92,11 @@ class StatusError(Exception):
                 self.text = self.text.replace(private, "...")
 
     @property
+    def speaks_of_rate_limit(self) -> bool:
+        rpc = self.error
+        return self.status != 401 and is_rate_limit(self.text, rpc.code if rpc else None, rpc and rpc.data)
+
+    @property
     def may_be_lost_session(self) -> bool:
         """The protocol's status for a lost session is 404, but many servers answer 400, some with no id for it."""
         return self.status == 400 or (self.status == 404 and self.in_session)
@@ -130,6 +135,9 @@ def translate(endpoint: Endpoint, error: BaseException, delivery: Delivery | Non
             how = f": {error}" if isinstance(error, UnreadableError) else ""
             message = f"{endpoint} sent a reply that cannot be read as MCP{how}. Check the server."
             return unanswered("connection", message)
+        case httpx2.DecodingError():
+            message = f"{endpoint} sent a reply that is not packed as its Content-Encoding says. Check the server."
+            return unanswered("connection", message)
         case TimeoutError():
             return unanswered(
                 "connection",
@@ -164,7 +172,7 @@ def _from_rpc(endpoint: Endpoint, error: RpcError, delivery: Delivery, status: s
     named = "an error" if error.code is None else f"error {error.code}"
     message = f"{endpoint} answered with {status}{named}: {excerpt(error.message)}"
     details = {"rpc_code": error.code, "data": error.data}
-    if is_rate_limit(error.message, error.code, error.data):
+    if is_rate_limit(error.message, error.code, error.data) or "retry-after" in (delivery.reply_headers or ()):
         wait = delay(error.message, error.data, delivery.reply_headers)
         return NoAnswerError("rate_limited", message, retry_after=wait, details=details)
     code: Code = "tool_error"
@@ -185,18 +193,17 @@ def _from_status(endpoint: Endpoint, error: StatusError, delivery: Delivery) -> 
     details = {"status": status}
     wait = retry_after(error.headers)
     unanswered = NoAnswerError if delivery.may_have_run else NotRunError
-    if is_throttled(status, error.headers):
-        wait = delay(error.text, rpc and rpc.data) if wait is None else wait
-        return NotRunError("rate_limited", message, retry_after=wait, details=details)
+    throttled = is_throttled(status, error.headers)
+    if throttled or error.speaks_of_rate_limit:
+        wait = delay(error.text, rpc and rpc.data, error.headers)
+        limit = NotRunError if throttled or status == 403 else unanswered
+        return limit("rate_limited", message, retry_after=wait, details=details)
     if status in (401, 403):
         remedy = "Check the connection's `token` or `headers`."
         challenge = error.headers.get("www-authenticate", "").lower()
         if status == 401 and "bearer" in challenge and not endpoint.has_authorization:
             remedy = f"Run `chainstay login {shlex.quote(endpoint.name)}`, or give the connection a `token`."
         return ChainstayError("auth", f"{message} {remedy}", details=details)
-    if is_rate_limit(error.text, rpc.code if rpc else None, rpc and rpc.data):
-        wait = delay(error.text, rpc and rpc.data, error.headers)
-        return unanswered("rate_limited", message, retry_after=wait, details=details)
     if status >= 500 or status == 408:
         return unanswered("connection", message, retry_after=wait, details=details)
     if rpc and rpc.code == METHOD_NOT_FOUND and not error.session_gone:  # Stateless servers send it with a 404.

@@ -7,10 +7,11 @@ from pydantic_core import to_json
 
 from chainstay import limits
 from chainstay.clients.mcp.delivery import Delivery
-from chainstay.clients.mcp.messages import EDGE_BYTES, Json, OversizeError, UnreadableError
+from chainstay.clients.mcp.messages import EDGE_BYTES, Json, OversizeError, RpcError, UnreadableError
 from chainstay.clients.mcp.replies import Replies, settle
 
 _BOM = b"\xef\xbb\xbf"
+_ERROR_BYTES = 16_384
 # Text printed with no line break after it runs into the next message. Text that ends in a space or a colon may be
 # a log line that quotes some other server's reply.
 _RUN_ON = re.compile(rb"""[^{]*[^\s{\[(:='"](?=\{\s*"(?:jsonrpc|id|result)")""")
@@ -80,7 +81,7 @@ class Events(_Framing):
     def __init__(self, replies: Replies, owner: Delivery | None) -> None:
         super().__init__(replies, owner)
         self._after_cr = False
-        self._is_endpoint = False
+        self._kind = b""
         self._is_bare = False
         self._fields = b""
 
@@ -108,20 +109,23 @@ class Events(_Framing):
         if name == b"data":
             self._message.add(b"\n" * bool(self._message.content) + value.removeprefix(b" "))
         elif name == b"event":
-            self._is_endpoint = value.strip() == b"endpoint"
+            self._kind = value.strip()
         elif name in (b"id", b"retry") and len(self._fields) < limits.MB:
             self._fields += line + b"\n"
         return b""
 
     def _on_event(self) -> bytes:
-        fields, is_endpoint = self._fields, self._is_endpoint
-        self._fields, self._is_endpoint, self._is_bare = b"", False, False
-        if is_endpoint:
+        fields, kind = self._fields, self._kind
+        self._fields, self._kind, self._is_bare = b"", b"", False
+        if kind == b"endpoint":
             address, self._message = bytes(self._message.content), _Buffer()
             if self._owner:
                 return as_events(settle(self._owner, SseServerError("it is meant for the SSE transport")))
             return b"event: endpoint\ndata: %b\n\n" % address
+        said = self._message.content[:_ERROR_BYTES].decode(errors="replace") if kind == b"error" else None
         events = as_events(self._finish())
+        if said:  # A gateway's way to fail a stream that it has begun. It counts unless it held a reply.
+            events += as_events(settle(self._owner, RpcError(said)))
         return fields + (events or b"\n") if fields else events
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,8 @@ _REPLY_ID = re.compile(
     rb'|^\s*\{[^{]*"(?:result|error)".*"id"\s*:\s*"?(\d{1,18})[^{}]*\}\s*$',
     re.S,
 )
+_SPACE = re.compile(r"[\x00-\x20]*")
+_JSON_MARK = re.compile(r'["{}\[\]]')
 _REPLY_KEYS = {"jsonrpc", "id", "result", "error"}
 
 
@@ -39,20 +42,22 @@ class RpcError(Exception):
         super().__init__()
         fields = error if isinstance(error, dict) else {"message": error}
         self.code = whole_number(fields.get("code"))
-        self.message = str(fields.get("message") or fields.get("code") or "")
+        named = fields.get("code") if self.code is None else None
+        self.message = ": ".join(str(each) for each in (named, fields.get("message")) if each) or "it gave no message"
         self.data = fields.get("data")
 
 
 def parse(data: bytes, encoding: str = "utf-8") -> list[Json]:
-    """The objects in `data`, which holds one or a batch. `encoding` counts only where the bytes are not UTF-8."""
+    """The objects in `data`, which holds one, a batch or several in a row. `encoding` is for what is not UTF-8."""
     try:
-        value = _decode(data)
+        values = [_decode(data)]
     except ValueError:
         try:
-            value = _decode(_mended(data, encoding))
+            values = [_decode(text) for text in _apart(_mended(data, encoding))]
         except ValueError as error:
             raise UnreadableError(f"its JSON is broken ({error})") from None
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+    found = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    return [each for each in found if isinstance(each, dict)]
 
 
 def is_reply(message: Json) -> bool:
@@ -109,6 +114,18 @@ def _mended(data: bytes, encoding: str) -> str:
         return text
     text = without_half_characters(text.strip())
     return _STRING.sub(_escaped, text) if _CONTROL.search(text) else text
+
+
+def _apart(text: str) -> Iterator[str]:
+    """Each of the messages that follow one another. Words after the last are left out, unless they could be JSON."""
+    start = 0
+    while start == 0 or _JSON_MARK.search(text, start):
+        try:
+            end = json.JSONDecoder().raw_decode(text, start)[1]
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        yield text[start:end]
+        start = space.end() if (space := _SPACE.match(text, end)) else end
 
 
 def _escaped(string: re.Match[str]) -> str:

@@ -158,14 +158,15 @@ class Remote(httpx2.AsyncClient):
         try:
             parsed = parse(body, response.encoding or "utf-8")
         except UnreadableError:
-            # It may be events, or a message on each line.
-            content = events.feed(body.replace(b"}\n{", b"}\n\n{")) + events.end()
+            content = events.feed(body) + events.end()
         else:
             messages = [each for message in parsed for each in self._replies.route(message, delivery)]
             if len(messages) == 1 and delivery.reply is not None:
                 return _rewritten(response, "application/json", content=to_json(messages[0]))
             content = as_events(messages)
         if delivery.reply is None:
+            if (refusal := StatusError(response, body[:ERROR_BODY_BYTES], in_session=False)).speaks_of_rate_limit:
+                raise refusal
             held = f"{_content_type(response) or 'a body'} with no JSON-RPC reply in it" if body else "no body"
             raise UnreadableError(f"HTTP {response.status_code} came with {held}")
         return _rewritten(response, _EVENTS, content=content)

@@ -7,7 +7,7 @@ from chainstay.clients.half_characters import without_half_characters
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import AFTER_RUNNING, excerpt
 from chainstay.clients.mcp.messages import Json
-from chainstay.clients.mcp.rate_limits import delay, is_rate_limit
+from chainstay.clients.rate_limits import delay, is_rate_limit
 from chainstay.errors import NoAnswerError, UnprovenError
 from chainstay.exact_json import parsed_or_text
 from chainstay.json_schema.schema import Schema
@@ -61,8 +61,9 @@ def check_flagged(name: str, result: Json, *, read_only: bool) -> None:
     """Raises where `isError` is not the tool's plain refusal."""
     said = text_of(result) or as_text(result.get("structuredContent"))
     message = f"{name} failed: {excerpt(said)}"
-    if read_only and is_rate_limit(said, data=result.get("structuredContent")):
-        raise NoAnswerError("rate_limited", message, retry_after=delay(said, result.get("structuredContent")))
+    data = [result.get("_meta"), result.get("structuredContent")]
+    if read_only and is_rate_limit(said, data=data):
+        raise NoAnswerError("rate_limited", message, retry_after=delay(said, data))
     if not read_only and (AFTER_RUNNING.search(said[:300]) or _RELAYED.search(said[:300])):
         raise UnprovenError("tool_error", message)
 
