@@ -94,6 +94,11 @@ class Cron:
         else:
             calendars = [replace(times, day_of_month=days), replace(times, day_of_week=weekdays)]
         skip, instants = self._around_clock_changes()
+        for day in self._days_without_midnight() if weekdays != [ScheduleRange(0, 6)] else ():
+            if next(self._times(day, day + _DAY), None):
+                calendars.append(_on(day, times))
+            else:
+                skip.append(_on(day, times))
         # Intervals count from the epoch, so each of these first comes at its instant, and next after the horizon.
         intervals = [ScheduleIntervalSpec(instant - _EPOCH) for instant in instants]
         return ScheduleSpec(calendars=calendars, intervals=intervals, skip=skip, time_zone_name=self._zone.key)
@@ -124,8 +129,9 @@ class Cron:
                     instants.append(change.at)
             elif due and not follows_clock:
                 # Both passings read alike and are left out, so the run needs a second of its own.
-                whole_hour = end + (-end.minute % 60) * _MINUTE  # Temporal repeats all of an hour that repeats in part.
-                skip += _calendars(start, end if self._due(end, whole_hour) else whole_hour)
+                # Temporal repeats all of an hour that repeats in part, and always a whole hour later.
+                until = end + (_HOUR if (end - start) % _HOUR else (-end.minute % 60) * _MINUTE)
+                skip += _calendars(start, end if self._due(end, until) else until)
                 instants += [(time - change.before + _SECOND).replace(tzinfo=UTC) for time in due]
             elif change.before > timedelta():
                 # East of Greenwich, Temporal misses a passing, or fires in the repeated hour for the hour before.
@@ -134,6 +140,11 @@ class Cron:
                 if not due and self._due(start - _HOUR, start):
                     skip += _calendars(start, end)
         return skip, instants
+
+    def _days_without_midnight(self) -> list[datetime]:
+        """West of Greenwich, Temporal gives such a day the weekday of the day before. So it goes by its date."""
+        skipping = (change for change in self._changes if change.before < min(change.after, timedelta()))
+        return [start for change in skipping if (start := change.wall_times[0]).hour == start.minute == 0]
 
     def _due(self, start: datetime, end: datetime) -> list[datetime]:
         return list(self._times(start, end))
@@ -194,15 +205,13 @@ def _calendars(start: datetime, end: datetime) -> list[ScheduleCalendarSpec]:
         time = start + count * _MINUTE
         hours.setdefault(time.replace(minute=0), []).append(time.minute)
     return [
-        ScheduleCalendarSpec(
-            minute=_ranges(minutes),
-            hour=_ranges([hour.hour]),
-            day_of_month=_ranges([hour.day]),
-            month=_ranges([hour.month]),
-            year=_ranges([hour.year]),
-        )
+        _on(hour, ScheduleCalendarSpec(minute=_ranges(minutes), hour=_ranges([hour.hour])))
         for hour, minutes in hours.items()
     ]
+
+
+def _on(day: datetime, times: ScheduleCalendarSpec) -> ScheduleCalendarSpec:
+    return replace(times, day_of_month=_ranges([day.day]), month=_ranges([day.month]), year=_ranges([day.year]))
 
 
 def _ranges(values: Iterable[int]) -> list[ScheduleRange]:

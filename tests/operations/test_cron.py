@@ -78,6 +78,18 @@ async def test_a_year_of_night_jobs_matches_unix_cron(fired, zone):
         assert [str(time) for time in ours ^ set(unix(cron, zone))] == [], cron
 
 
+@pytest.mark.parametrize("zone", ["America/Santiago", "America/Havana", "Atlantic/Azores", "Africa/Cairo"])
+async def test_a_day_with_no_midnight_keeps_its_weekday(fired, zone):
+    for cron in ("0 9 * * SUN", "0 9 * * SAT", "0 9 * * THU", "0 9 * * MON-FRI", "0 0 * * SUN", "0 */6 15 * SAT"):
+        ours = [time.replace(second=0) for time in await fired(cron, zone)]
+        assert ours == unix(cron, zone), cron
+
+
+async def test_a_daily_job_runs_once_when_half_an_hour_repeats(fired):
+    ours = await fired("30 1 * * *", "Australia/Lord_Howe")
+    assert [time.replace(second=0) for time in ours] == unix("30 1 * * *", "Australia/Lord_Howe")
+
+
 @pytest.mark.parametrize("zone", ["America/New_York", "Europe/Berlin"])
 @pytest.mark.parametrize("cron", ["30 * * * *", "0 */2 * * *", "*/20 1 * * *", "*/20 2 * * *"])
 async def test_a_job_with_a_star_follows_the_clock(fired, zone, cron):
