@@ -23,6 +23,7 @@ async def serve(
     flows: Path | None, connections: Path | None, http: bool, host: str | None, port: int | None, token: str | None
 ) -> None:
     """Serve every flow in a folder as an MCP tool."""
+    from chainstay.listening import url_of
     from chainstay.serving import transports
 
     settings = load_settings(flows=flows, connections=connections)
@@ -53,7 +54,7 @@ async def serve(
         async with build_worker(runs.client, tools.task_queue):
             announcing = asyncio.create_task(server.announce_changes())
             if isinstance(way_in, socket.socket):
-                say(f"Serving {settings.flows} at http://{transports.host_of(way_in)}:{way_in.getsockname()[1]}/mcp")
+                say(f"Serving {settings.flows} at {url_of(way_in)}/mcp")
                 await transports.over_http(server, way_in, token, stop)
             else:
                 serving = asyncio.create_task(transports.over_stdio(server, way_in))
