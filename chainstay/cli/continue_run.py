@@ -6,7 +6,6 @@ from typing import Any
 
 from chainstay.cli.common import counted, say
 from chainstay.cli.follow_run import Follower, approvals, leave_to_workers
-from chainstay.cli.host_run import find_host, is_hosted
 from chainstay.cli.options import OutputOptions, approver, user
 from chainstay.cli.output.results import print_json
 from chainstay.cli.output.wording import DUPLICATES, command, describe_retry
@@ -16,6 +15,7 @@ from chainstay.protocol.decisions import ACTIONS, Decision
 from chainstay.protocol.record import Wait
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import View
+from chainstay.runs.hosts import find_host, is_hosted
 
 _DONE = {
     "approve": "Approved",
@@ -109,12 +109,7 @@ async def retry(
         return 0
     await runs.retry(record.id, plan)
     say(f"Retrying {record.id}.")
-    doubts = sum(
-        step.rows.errors.get("outcome_unknown", 0)
-        if step.rows
-        else bool(step.error and step.error.code == "outcome_unknown")
-        for step in record.steps.values()
-    )
+    doubts = record.doubts()
     if unknown == "resend":
         say(f"--unknown sends again what has an unknown outcome, which {DUPLICATES}.")
     elif doubts and unknown == "keep":

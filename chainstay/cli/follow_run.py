@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, aclosing, chdir, suppress
 
 from chainstay.cli import prompts
 from chainstay.cli.common import at_terminal, exit_status, say
-from chainstay.cli.host_run import Host, is_hosted
 from chainstay.cli.options import OutputOptions, approver
 from chainstay.cli.output.display import Display
 from chainstay.cli.output.results import print_json, print_record, write_out
@@ -20,6 +19,7 @@ from chainstay.protocol.decisions import Decision
 from chainstay.protocol.record import Wait
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import RunHandle, View
+from chainstay.runs.hosts import Host, is_hosted, served_by
 from chainstay.worker import build_worker
 
 WAITING = 3
@@ -197,7 +197,8 @@ async def warn_if_unserved(runs: Runs, view: View) -> None:
     if view.record.status == "running" and is_hosted(view):
         say(f"If the command that runs it has ended, carry it on: {command('resume', view.record.id)}")
     elif not (view.ended or view.needs_a_person or is_hosted(view) or await runs.is_served(view.task_queue)):
-        say(f"No worker is polling the task queue {view.task_queue}. The run goes on once `chainstay worker` is up.")
+        remedy = f"The run goes on once `{command(served_by(view.task_queue))}` is up."
+        say(f"No worker is polling the task queue {view.task_queue}. {remedy}")
 
 
 async def leave_to_workers(runs: Runs, run_id: str, wanted: OutputOptions, *, wait: bool) -> int:

@@ -11,7 +11,6 @@ from chainstay.cli import continue_run
 from chainstay.cli.check_flow import find_problems, scripts_of
 from chainstay.cli.common import say
 from chainstay.cli.follow_run import Follower, leave_to_workers
-from chainstay.cli.host_run import Host, describe_host
 from chainstay.cli.inputs import read_input
 from chainstay.cli.options import OutputOptions, StartOptions, approver
 from chainstay.cli.output.wording import command
@@ -24,6 +23,7 @@ from chainstay.formats.native import restore_flow
 from chainstay.protocol.messages import Options
 from chainstay.runs.control import Runs, new_run_id
 from chainstay.runs.handle import RunHandle, View
+from chainstay.runs.hosts import Host, describe_host
 from chainstay.templates.render import literal
 from chainstay.worker import RUN_QUEUE
 

@@ -135,6 +135,15 @@ class Record(Message):
     started_at: str = ""
     ended_at: str | None = None
 
+    def doubts(self) -> int:
+        """How many writes ended with an unknown outcome."""
+        return sum(
+            step.rows.errors.get("outcome_unknown", 0)
+            if step.rows
+            else bool(step.error and step.error.code == "outcome_unknown")
+            for step in self.steps.values()
+        )
+
 
 def add_counts(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
     return {key: first.get(key, 0) + second.get(key, 0) for key in {**first, **second}}

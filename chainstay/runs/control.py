@@ -1,5 +1,6 @@
 """Starts runs and finds them again."""
 
+import random
 import re
 import secrets
 import time
@@ -16,17 +17,16 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.clients.workflow_ids import is_sub_flow
 from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow.model import Flow
 from chainstay.protocol.messages import FORMAT, Header, Options
 from chainstay.protocol.record import RUN_MEMO, Record
-from chainstay.runs.handle import RunHandle, as_temporal_sees, read_record
+from chainstay.runs.handle import RunHandle
+from chainstay.runs.listing import Listing, RunFilter
 from chainstay.runs.retry import RetryPlan, plan_retry
 from chainstay.runs.used_ids import refuse_if_different, refuse_if_forgotten
-from chainstay.storage.cipher import LockedError
 from chainstay.storage.namespace_marker import mark_journal
 from chainstay.worker import ChainstayPlugin
 
@@ -35,9 +35,11 @@ TASK_TIMEOUT = timedelta(seconds=7)
 _POLL_SECONDS = 75
 
 
-def new_run_id(flow: str) -> str:
+def new_run_id(flow: str, seed: str | None = None) -> str:
+    """The same `seed` gives the same id, so that a request which comes twice starts one run."""
     name = re.sub(r"[^\w.-]+", "-", flow).strip("-")[:60] or "run"
-    return f"{name}-{''.join(secrets.choice('23456789abcdefghjkmnpqrstuvwxyz') for _ in range(8))}"
+    chance = random.Random(seed) if seed else random.SystemRandom()
+    return f"{name}-{''.join(chance.choices('23456789abcdefghjkmnpqrstuvwxyz', k=8))}"
 
 
 class Runs:
@@ -118,18 +120,18 @@ class Runs:
         handle.started = await self._start(header, arguments, queue, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
         return handle
 
+    def listing(self, wanted: RunFilter | None = None) -> Listing:
+        return Listing(self.client, self.runtime, wanted or RunFilter())
+
     async def recent(self) -> AsyncIterator[Record]:
         """Newest first, each run once, without its sub-flows."""
-        seen = set()
-        async for found in self.client.list_workflows("ExecutionStatus != 'ContinuedAsNew'"):
-            ours = RUN_MEMO in found.raw_info.memo.fields or found.task_queue == self.runtime.settings.task_queue
-            if ours and found.id not in seen and not is_sub_flow(found):
-                seen.add(found.id)
-                try:
-                    record = (await read_record(found))[0]
-                except (ChainstayError, LockedError):  # Another codec or key must not hide the other runs.
-                    record = as_temporal_sees(found)
-                yield record
+        listing, after = self.listing(), None
+        while True:
+            page = await listing.page(50, after)
+            for each in page.runs:
+                yield each.record
+            if not (after := page.following):
+                return
 
     async def check_namespace(self) -> None:
         """Otherwise a misspelt namespace looks like a run that does not exist."""

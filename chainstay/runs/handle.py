@@ -39,6 +39,10 @@ _ENDINGS: dict[str, Status] = {"completed": "completed", "failed": "failed", "ti
 _PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNKNOWN)
 
 
+class NoRunError(ChainstayError):
+    """Temporal knows no run of that id."""
+
+
 @dataclass
 class View:
     """A run at one moment. The record has no output; `RunHandle.output` reads that."""
@@ -103,7 +107,7 @@ class RunHandle:
 
     async def view(self) -> View:
         if (found := await describe(self._client, self.id)) is None:
-            raise ChainstayError("invalid_input", f"There is no run {self.id!r}. `chainstay runs` lists them.")
+            raise NoRunError("invalid_input", f"There is no run {self.id!r}. `chainstay runs` lists them.")
         record, header = await read_record(found)
         memo = await found.memo()
         steps = await self._overflown(header, record)

@@ -8,9 +8,10 @@ from typing import Any
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import graph
 from chainstay.flow.model import Flow
-from chainstay.json_values import digest, dumps
+from chainstay.json_values import digest
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import RunHandle
+from chainstay.runs.hosts import own_queue
 from chainstay.serving.effects import is_read_only
 
 Json = dict[str, Any]
@@ -48,10 +49,7 @@ class FlowTools:
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
         self._runtime = runs.runtime
-        settings = runs.runtime.settings
-        # A queue for these files alone: a worker with other connections must not take the runs, but a restart must.
-        places = [str(path.resolve()) for path in (settings.flows, settings.connections, settings.data)]
-        self.task_queue = f"{settings.task_queue}.serve/{digest(dumps(places))[:12]}"
+        self.task_queue = own_queue(runs.runtime.settings, "serve")
 
     async def flows(self) -> dict[str, Flow]:
         """By tool name."""

@@ -101,7 +101,7 @@ def tally(entries: Iterable[Entry]) -> Tally:
     return found
 
 
-def _shape(
+def shape(
     step: CallStep, items: list[Any], entries: list[Entry], diverted: rows.Diverted
 ) -> tuple[list[rows.Cells], list[rows.Cells]]:
     """The output rows that stay in place, and those that are appended."""
@@ -141,7 +141,7 @@ def _shape(
 
 def write_page(values: Values, step: CallStep, items: list[Any], entries: list[Entry]) -> DonePage:
     diverted = rows.Diverted()
-    kept, added = map(values.write_pages, _shape(step, items, entries, diverted))
+    kept, added = map(values.write_pages, shape(step, items, entries, diverted))
     return DonePage(tally=tally(entries), kept=kept, added=added, diverted=list(diverted.items()))
 
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import click
 
-from chainstay.cli.common import asynchronous, connected_quietly, is_configured, json_option, load_settings, say
+from chainstay.cli.common import asynchronous, connected_quietly, json_option
 from chainstay.cli.options import OutputOptions, out_option, run_argument
-from chainstay.errors import ChainstayError
 
 
 @click.command()
@@ -14,31 +13,35 @@ from chainstay.errors import ChainstayError
 @click.option(
     "--status", type=click.Choice(["running", "waiting", "completed", "failed", "cancelled"]), help="Only these."
 )
+@click.option("--flow", metavar="NAME", help="Only runs of this flow.")
+@click.option("--since", metavar="TIME", help="Only those started since then: 90m, 2d, or a date such as 2027-01-31.")
 @json_option
 @asynchronous
-async def runs(limit: int, status: str | None, as_json: bool) -> None:
+async def runs(limit: int, status: str | None, flow: str | None, since: str | None, as_json: bool) -> None:
     """List runs, newest first."""
     async with connected_quietly() as found:
         from chainstay.cli.output.reports import list_runs
+        from chainstay.runs.listing import RunFilter, moment
 
-        await list_runs(found, limit, status, as_json=as_json)
+        await list_runs(found, RunFilter(flow, status, moment(since) if since else None), limit, as_json=as_json)
 
 
 @click.command()
 @run_argument
 @out_option
-@click.option("--step", metavar="ID", help="The step whose rows --out takes.")
+@click.option("--step", metavar="ID", help="Give this step's output, or its rows so far.")
 @json_option
 @asynchronous
 async def status(run_id: str, out: Path | None, step: str | None, as_json: bool) -> None:
-    """Show a run, or export its rows so far."""
-    if step and not out:
-        raise click.UsageError("--step chooses the rows for --out, so give that too.")
+    """Show a run or a step's output, or export rows."""
     async with connected_quietly() as found:
         from chainstay.cli.follow_run import warn_if_unserved
-        from chainstay.cli.output.reports import show_status
+        from chainstay.cli.output.reports import show_status, show_step
 
-        await show_status(found, run_id, out, step, as_json=as_json)
+        if step:
+            await show_step(found, run_id, step, out, as_json=as_json)
+            return
+        await show_status(found, run_id, out, as_json=as_json)
         if not as_json:
             await warn_if_unserved(found, await found.get(run_id).view())
 
@@ -69,25 +72,3 @@ async def audit(run_id: str, waiting: bool, out: Path | None, as_json: bool) -> 
         from chainstay.cli.output.reports import show_audit
 
         await show_audit(found, run_id, out, waiting=waiting, as_json=as_json)
-
-
-@click.command()
-@json_option
-def ui(as_json: bool) -> None:
-    """Keep Temporal's web UI open, until Ctrl-C."""
-    import json
-    import signal
-    from contextlib import suppress
-
-    from chainstay.dev_server.embedded import EmbeddedServer
-
-    if is_configured():
-        message = "Temporal's settings name a server of your own, so use its web UI. `ui` is for the embedded one."
-        raise ChainstayError("invalid_input", message)
-    with EmbeddedServer(load_settings().private_folder(""), say) as server, suppress(KeyboardInterrupt):
-        server.announce()
-        found = server.wait()
-        click.echo(json.dumps({"address": found.address, "ui": found.ui_url}) if as_json else found.ui_url)
-        say("It stays up until you press Ctrl-C.")
-        while True:
-            signal.pause()

@@ -1,11 +1,10 @@
 """What `runs`, `status` and `audit` print."""
 
-import asyncio
 import sys
+import textwrap
 from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import click
@@ -13,43 +12,78 @@ import click
 from chainstay.cli.common import counted, printable, say
 from chainstay.cli.output.results import print_json, print_record, write_out
 from chainstay.cli.output.wording import describe_end, describe_step, describe_waits
-from chainstay.clients.tables import write_rows
 from chainstay.errors import ChainstayError
-from chainstay.json_values import as_text, dumps, loads
-from chainstay.protocol.record import Record
+from chainstay.json_values import as_text, dumps
+from chainstay.protocol.record import Record, StepRecord
 from chainstay.runs.audit import audit
 from chainstay.runs.control import Runs
+from chainstay.runs.exports import write_lines
+from chainstay.runs.listing import RunFilter, row_counts, seconds_taken
+from chainstay.runs.steps import step_output
+from chainstay.words import duration
 
 
-async def list_runs(runs: Runs, limit: int, status: str | None, *, as_json: bool) -> None:
-    records: list[Record] = []
-    async for record in runs.recent():
-        if status in (None, record.status):
-            if len(records) == limit:
-                say(f"These are the newest {limit:,}. --limit shows more.")
-                break
-            records.append(record)
-    records.sort(key=lambda record: record.started_at, reverse=True)  # Temporal lists the open ones first.
+async def list_runs(runs: Runs, wanted: RunFilter, limit: int, *, as_json: bool) -> None:
+    listed = (await runs.listing(wanted).page(limit + 1)).runs
+    if len(listed) > limit:
+        say(f"These are the newest {limit:,}. --limit shows more.")
+    # Temporal lists the open ones first.
+    records = sorted((each.record for each in listed[:limit]), key=lambda record: record.started_at, reverse=True)
     if as_json:
-        print_json([record.model_dump(exclude={"output", "steps"}) for record in records])
+        print_json([_summary(record) for record in records])
     elif records:
-        rows = [(each.id, each.flow, each.status, _local(each.started_at)) for each in records]
-        print_table([("RUN", "FLOW", "STATUS", "STARTED"), *rows])
+        print_table([("RUN", "FLOW", "STATUS", "STARTED", "DURATION", "ROWS", "ERROR"), *map(_summary_line, records)])
     else:
         say("There are no runs to list.")
 
 
-async def show_status(runs: Runs, run_id: str, out: Path | None, step: str | None, *, as_json: bool) -> None:
+def _summary(record: Record) -> dict[str, Any]:
+    figures = {"seconds": round(seconds_taken(record), 3), "rows": row_counts(record)}
+    return record.model_dump(exclude={"output", "steps"}) | figures
+
+
+def _summary_line(record: Record) -> tuple[str, ...]:
+    counts, error = row_counts(record), record.error if record.status == "failed" else None
+    rows = f"{counts.succeeded:,} succeeded" + f", {counts.failed:,} failed" * bool(counts.failed) if counts else ""
+    said = f"{error.code}: {textwrap.shorten(error.message[:1000], 80, placeholder='…')}" if error else ""
+    when = (_local(record.started_at), duration(seconds_taken(record)))
+    return record.id, record.flow, record.status, *when, rows, said
+
+
+async def show_step(runs: Runs, run_id: str, step: str, out: Path | None, *, as_json: bool) -> None:
+    handle = runs.get(run_id)
+    view = await handle.view()
+    if view.run is None:
+        raise ChainstayError("invalid_input", f"{run_id} has not begun its steps, so {step} has no output.")
+    record, values = view.record.steps.get(step, StepRecord()), runs.runtime.values(view.run)
+    output = await values.unpack(await step_output(runs.runtime, view.run, step, record))
+    if out and output is None:
+        message = f"The step {step} has not reached a table or an output, so there is nothing to write."
+        raise ChainstayError("invalid_input", message)
+    if out:
+        await write_out(out, output, values)
+        if as_json:
+            print_record(view.record, await handle.output(view), brief=True)
+        return
+    if not as_json or record.status != "completed":
+        details = describe_step(record)
+        say(
+            f"{step}: {record.status}{details and f' ({details})'}{f'. {record.error.message}' if record.error else ''}"
+        )
+    print_json(output, brief=not as_json)
+
+
+async def show_status(runs: Runs, run_id: str, out: Path | None, *, as_json: bool) -> None:
     handle = runs.get(run_id)
     view = await handle.view()
     record = view.record
     output = await handle.output(view) if out or as_json else None
     if out:
-        whole = record.status == "completed" and step is None
-        rows = output if whole else await handle.rows_so_far(view, step)
+        whole = record.status == "completed"
+        rows = output if whole else await handle.rows_so_far(view)
         if view.run is None or (rows is None and not whole):
-            what = f"The step {step}" if step else f"{run_id} is {record.status}, and"
-            raise ChainstayError("invalid_input", f"{what} has not reached a table, so there are no rows to write.")
+            message = f"{run_id} is {record.status}, and has not reached a table, so there are no rows to write."
+            raise ChainstayError("invalid_input", message)
         await write_out(out, rows, runs.runtime.values(view.run))
     if as_json:
         print_record(record, output, brief=bool(out))
@@ -70,7 +104,7 @@ async def show_audit(runs: Runs, run_id: str, out: Path | None, *, waiting: bool
                 yield line
 
     if out:
-        say(f"Wrote {counted(await _export(out, lines()), 'line')} to {out}")
+        say(f"Wrote {counted(await write_lines(out, lines()), 'line')} to {out}")
     elif as_json:
         opening = b"["
         async for line in lines():
@@ -80,17 +114,6 @@ async def show_audit(runs: Runs, run_id: str, out: Path | None, *, waiting: bool
     else:
         async for line in lines():
             _print(_describe(line))
-
-
-async def _export(path: Path, lines: AsyncIterator[dict[str, Any]]) -> int:
-    """Through a spool, since the columns are known only at the end and there may be a million lines."""
-    columns: dict[str, Any] = {}
-    with TemporaryFile() as spool:
-        async for line in lines:
-            columns |= line
-            spool.write(dumps(line) + b"\n")
-        spool.seek(0)
-        return await asyncio.to_thread(write_rows, path, map(loads, spool), list(columns))
 
 
 def _describe(line: dict[str, Any]) -> str:

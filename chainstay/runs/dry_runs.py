@@ -1,0 +1,34 @@
+"""Starts for real what a dry run has shown."""
+
+import asyncio
+
+from chainstay.engine.definitions import definition_content
+from chainstay.errors import ChainstayError
+from chainstay.json_values import digest
+from chainstay.protocol.messages import Launch, Run, launch_key
+from chainstay.runs.control import Runs, new_run_id
+from chainstay.runs.handle import RunHandle
+
+
+def real_id(dry: Run) -> str:
+    """A dry run leads to one real run, however often that is asked for."""
+    return new_run_id(dry.flow, dry.journal)
+
+
+async def launch_of(runs: Runs, run: Run) -> Launch:
+    return await runs.runtime.blobs.load(launch_key(run.journal, run.generation), Launch.model_validate_json)
+
+
+async def start_for_real(runs: Runs, dry: Run, task_queue: str) -> RunHandle:
+    """With the dry run's input and rows. It raises if the flow is no longer what the dry run went by."""
+    if await (handle := runs.get(real_id(dry))).exists():
+        return handle
+    catalog, values, launch = runs.runtime.catalog, runs.runtime.values(dry), await launch_of(runs, dry)
+    flow = await asyncio.to_thread(catalog.named, dry.flow)
+    content = await asyncio.to_thread(lambda: definition_content(catalog.with_sub_flows(flow)))
+    if not dry.definition.endswith(digest(content)):
+        message = f"The flow {dry.flow} is not as it was in this dry run, so nothing was started. Make a new dry run."
+        raise ChainstayError("invalid_input", message)
+    # As an iterator they are stored afresh, and so outlast the dry run.
+    rows = iter(await values.unpack(launch.rows)) if launch.rows else None
+    return await runs.start(flow, await values.unpack(launch.input), rows=rows, id=handle.id, task_queue=task_queue)

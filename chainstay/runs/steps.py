@@ -1,0 +1,88 @@
+"""Finds a step's calls in the journal, and its output."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from chainstay.engine.definitions import RecordedFlow
+from chainstay.engine.runtime import Runtime
+from chainstay.errors import ChainstayError, suggest
+from chainstay.flow.step import CallStep, Step
+from chainstay.protocol.messages import Run, Value
+from chainstay.protocol.record import StepRecord
+from chainstay.protocol.state import catcher_unit
+from chainstay.storage import result_pages
+from chainstay.storage.entries import Entry
+from chainstay.storage.journal import generation_folder, page_folder, read_page
+from chainstay.storage.values import Table
+
+
+@dataclass
+class StepCalls:
+    """What a step did in one generation: a table of calls, or a single one."""
+
+    run: Run
+    step: Step
+    unit: str
+    generation: int
+    source: Table | None = None
+    entry: Entry | None = None
+
+    @property
+    def folder(self) -> str:
+        return generation_folder(self.run, self.unit, self.generation)
+
+
+def is_table(step: Step) -> bool:
+    return isinstance(step, CallStep) and step.for_each is not None
+
+
+async def find_step(runtime: Runtime, run: Run, name: str) -> Step:
+    steps = (await runtime.definitions.of(run)).steps
+    if name not in steps:
+        raise ChainstayError("invalid_input", f"There is no step {name!r}. {suggest(name, steps, 'steps')}")
+    return steps[name]
+
+
+async def calls_by_generation(runtime: Runtime, run: Run, name: str) -> AsyncIterator[StepCalls]:
+    """The latest first. A generation that kept the step as it was has none."""
+    step, units = await find_step(runtime, run, name), _units(await runtime.definitions.of(run), name)
+    for generation in reversed(range(run.generation + 1)):
+        for unit in units:
+            calls = StepCalls(run, step, unit, generation)
+            if not is_table(step):
+                calls.entry = await single_entry(runtime, calls.folder)
+            elif source := await result_pages.read_source(runtime.blobs, calls.folder):
+                calls.source = source.table
+            if calls.entry or calls.source is not None:
+                yield calls
+
+
+async def latest_calls(runtime: Runtime, run: Run, name: str, record: StepRecord) -> StepCalls | None:
+    """An earlier generation's calls do not count for a step that this one has yet to run, or has skipped."""
+    calls = await anext(calls_by_generation(runtime, run, name), None)
+    stale = calls and calls.generation < run.generation and record.status in ("pending", "running", "skipped")
+    return None if stale else calls
+
+
+async def single_entry(runtime: Runtime, folder: str) -> Entry | None:
+    return (await read_page(runtime.blobs, page_folder(folder, 0))).entries.get(0)
+
+
+async def step_output(runtime: Runtime, run: Run, name: str, record: StepRecord) -> Value:
+    """As later steps read it. A table that has not completed gives its rows so far, and any other such step null."""
+    step, calls = await find_step(runtime, run, name), await latest_calls(runtime, run, name, record)
+    if calls and calls.source is not None:
+        assert isinstance(step, CallStep)
+        values = runtime.values(run)
+        rows = await result_pages.rows_so_far(values, step, calls.folder, calls.source)
+        shown = {"succeeded", "failed", "skipped", *["remembered"] * bool(step.once)}
+        return await values.pack({"rows": rows, **(record.rows.model_dump(include=shown) if record.rows else {})})
+    if record.status == "failed" and record.error and step.continue_on_error:
+        return Value(data={"error": record.error.model_dump(include={"code", "message", "details"}, exclude_none=True)})
+    return Value(**calls.entry["value"]) if calls and calls.entry and calls.entry["state"] == "ok" else Value()
+
+
+def _units(recorded: RecordedFlow, name: str) -> list[str]:
+    """A catcher's calls are kept under the step that it caught."""
+    caught = recorded.steps[name].catches
+    return [catcher_unit(unit, name) for each in caught for unit in _units(recorded, each)] or [name]
