@@ -26,7 +26,7 @@ COMMANDS = {
     "status": "inspect",
     "watch": "inspect",
     "audit": "inspect",
-    "ui": "inspect",
+    "ui": "ui",
     "resume": "decide",
     "retry": "decide",
     "cancel": "decide",

@@ -35,8 +35,18 @@ def interceptors(stack: ExitStack, redact: Callable[[str], str]) -> list[Interce
     return [stack.enter_context(tracing(redact))]
 
 
-async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: bool) -> None:
-    """Takes work until `stop`, then finishes the calls in flight and hands back the rest."""
+async def work(
+    runs: Runs,
+    monitor: Monitor,
+    stop: asyncio.Event,
+    beside: Callable[[], Coroutine[Any, Any, None]],
+    *,
+    new_store: bool,
+) -> None:
+    """Takes work until `stop`, then finishes the calls in flight and hands back the rest.
+
+    `beside` is begun once the worker has passed its checks, and must end by itself after `stop`.
+    """
     runtime, task_queue = runs.runtime, runs.runtime.settings.task_queue
     await check_store(runs.client, runtime, task_queue, new_store=new_store)
     log.info("Flows are read from %s, and blobs kept in %s.", runtime.settings.flows.absolute(), runtime.blobs.location)
@@ -46,6 +56,8 @@ async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: 
         return
     readiness, beat = Readiness(runs.client, runtime.blobs, task_queue), timedelta(seconds=BEAT_SECONDS)
     watching = [asyncio.create_task(each.watch()) for each in (served, readiness)]
+    companion = asyncio.create_task(beside())
+    companion.add_done_callback(lambda _: stop.set() if not companion.cancelled() and companion.exception() else None)
     try:
         while not stop.is_set():
             async with build_worker(runs.client, task_queue, max_heartbeat_throttle_interval=beat) as worker:
@@ -67,6 +79,7 @@ async def work(runs: Runs, monitor: Monitor, stop: asyncio.Event, *, new_store: 
         for task in watching:
             task.cancel()
         await asyncio.wait(watching)
+    await companion
     log.info("Stopped.")
 
 

@@ -17,10 +17,9 @@ def test_the_demo_survives_its_kill_and_leaves_the_folder_clean(shell):
 
 
 def test_ui_holds_the_embedded_server_for_other_commands(shell, monkeypatch):
-    assert "server of your own" in shell("ui", status=2).err
     monkeypatch.delenv("TEMPORAL_ADDRESS")
     del shell.env["TEMPORAL_ADDRESS"]
-    process = shell.spawn("ui", "--json")
+    process = shell.spawn("ui", "--json", "--port", 0)
     found = json.loads(process.stdout.readline())
     assert build_opener(ProxyHandler({})).open(found["ui"]).status == 200
     said = shell("runs", "--json")

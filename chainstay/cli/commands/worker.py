@@ -30,10 +30,11 @@ log = logging.getLogger("chainstay.worker")
     metavar="[HOST:]PORT",
     help="Where to serve /healthz, /readyz and /metrics.  [default: a free port on loopback]",
 )
+@click.option("--web", metavar="[HOST:]PORT", help="Serve the console and the links of waits there too.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text at a terminal, else json]")
 @click.option("--new-store", is_flag=True, help="Make this worker's blob store and keys those of the task queue.")
 @asynchronous
-async def worker(new_store: bool, **given: Any) -> int:
+async def worker(new_store: bool, web: str | None, **given: Any) -> int:
     """Serve every flow in a folder until stopped."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -42,18 +43,24 @@ async def worker(new_store: bool, **given: Any) -> int:
     start_logging(settings.log_format)
     with ExitStack() as stack:
         try:
-            await _serve(settings, stack, stop, new_store=new_store)
+            await _serve(settings, stack, stop, web, new_store=new_store)
         except (ChainstayError, OSError) as error:
             log.error("%s", error)
             return exit_status(error.code) if isinstance(error, ChainstayError) else 1
     return 0
 
 
-async def _serve(settings: "Settings", stack: ExitStack, stop: asyncio.Event, *, new_store: bool) -> None:
+async def _serve(
+    settings: "Settings", stack: ExitStack, stop: asyncio.Event, web: str | None, *, new_store: bool
+) -> None:
+    from chainstay.cli import host_console
+    from chainstay.listening import url_of
     from chainstay.operations import deployed
     from chainstay.operations.monitor import Monitor
     from chainstay.secrets.log_redaction import redacted_logs
 
+    listener = None if web is None else stack.enter_context(host_console.listen_at(web))
+    settings = host_console.with_address(settings, listener) if listener else settings
     monitor = stack.enter_context(Monitor(settings.monitor, settings.task_queue))
     interceptors: list[Interceptor] = []
 
@@ -63,4 +70,13 @@ async def _serve(settings: "Settings", stack: ExitStack, stop: asyncio.Event, *,
 
     options: dict[str, Any] = {"runtime": monitor.telemetry, "interceptors": interceptors}
     async with connected(settings, say=log.info, announce=True, meanwhile=observe, **options) as runs:
-        await deployed.work(runs, monitor, stop, new_store=new_store)
+
+        async def serve_console() -> None:
+            if listener and settings.web_token:
+                log.info("The console is at %s", url_of(listener))
+            elif listener:
+                log.warning("Links open at %s. The console is locked: set CHAINSTAY_WEB_TOKEN.", url_of(listener))
+            if listener:
+                await host_console.serve(runs, listener, stop, settings.web_token, settings.task_queue)
+
+        await deployed.work(runs, monitor, stop, serve_console, new_store=new_store)

@@ -1,0 +1,1 @@
+"""The console: one Starlette application, on the same `Runs` as the commands."""

@@ -1,0 +1,1 @@
+"""The handlers, a file for each page."""

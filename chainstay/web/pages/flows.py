@@ -1,0 +1,154 @@
+"""The flows, and the form that starts one."""
+
+import asyncio
+import hashlib
+import secrets
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from chainstay.clients.tables import read_rows
+from chainstay.engine.catalog import Catalog
+from chainstay.errors import ChainstayError
+from chainstay.flow import graph
+from chainstay.flow.checks import needs_rows
+from chainstay.flow.model import Flow
+from chainstay.json_values import MISSING, dumps
+from chainstay.protocol.messages import Options
+from chainstay.runs.control import new_run_id
+from chainstay.web.bodies import number, read_form, text
+from chainstay.web.console import console_of
+from chainstay.web.drawing import lay_out
+from chainstay.web.fields import Field, fields_for, read_fields
+from chainstay.web.responses import address, go_to, page
+
+_READING = {"decimal": (".", ","), "dates": ("dmy", "mdy"), "totals": ("keep", "drop")}
+_ANY_INPUT = Field("input", "json", "Input", "This flow declares no inputs, so it takes any JSON.")
+
+
+@dataclass
+class FlowFile:
+    name: str
+    path: Path
+    flow: Flow | None
+    """None if the file cannot be read as it is now."""
+    problems: list[str]
+
+
+async def flows(request: Request) -> Response:
+    runtime = console_of(request).runs.runtime
+    files = await asyncio.to_thread(_files, runtime.catalog)
+    return page(request, "flows", files=files, folder=runtime.settings.flows.absolute())
+
+
+async def flow(request: Request) -> Response:
+    file = await _checked(request)
+    found = file.flow
+    return page(
+        request,
+        "flow",
+        file=file,
+        graph=found and lay_out(found),
+        fields=found and _fields(found),
+        takes_rows=found and "rows" in _reads(found) and "rows" not in (found.inputs or {}),
+        needs_rows=found and needs_rows(found),
+        nonce=secrets.token_hex(16),
+    )
+
+
+async def start(request: Request) -> Response:
+    console, file = console_of(request), await _checked(request)
+    if file.problems or file.flow is None:
+        raise ChainstayError("invalid_flow", "\n".join(["The flow has problems, so nothing started.", *file.problems]))
+    found, notes = file.flow, list[str]()
+    async with read_form(request, upload=True) as form:
+        with TemporaryDirectory() as folder:
+            try:
+                upload, fingerprint = await asyncio.to_thread(_save_upload, form, Path(folder))
+                if upload is None and needs_rows(found) and "rows" not in (found.inputs or {}):
+                    raise ChainstayError("invalid_input", "This flow works on a table. Choose its file.")
+                rows = read_rows(upload, columns=found.columns, note=notes.append, **_reading(form)) if upload else None
+                # The same form gives the same id, so that sending it twice starts one run.
+                typed = [pair for pair in form.multi_items() if isinstance(pair[1], str)]
+                seed = dumps([typed, fingerprint]).decode() if text(form, "nonce") else None
+                handle = await console.runs.start(
+                    found,
+                    _input(found, form),
+                    rows=rows,
+                    limit=number(form, "limit", 0) or None,
+                    id=new_run_id(found.name, seed),
+                    task_queue=console.task_queue,
+                    options=Options(dry_run=text(form, "do") != "start"),
+                )
+            except ChainstayError as error:
+                raise ChainstayError(error.code, error.message.replace(f"{folder}/", "")) from None
+    return go_to(request, address("/runs/", handle.id), "\n".join(notes).replace(f"{folder}/", ""))
+
+
+def _files(catalog: Catalog) -> list[FlowFile]:
+    found = []
+    for path, loaded in catalog.scan().items():
+        name = loaded.good.name if loaded.good else path.stem
+        try:
+            found.append(FlowFile(name, path, catalog.at(path), []))
+        except ChainstayError as error:
+            found.append(FlowFile(name, path, None if loaded.error else loaded.good, error.message.splitlines()))
+    for name in {each.name for each in found if sum(other.name == each.name for other in found) > 1}:
+        twins = [each for each in found if each.name == name]
+        for each in twins:
+            each.problems.append(f"{' and '.join(twin.path.name for twin in twins)} both define {name!r}. Rename one.")
+    return sorted(found, key=lambda each: each.name.casefold())
+
+
+async def _checked(request: Request) -> FlowFile:
+    console, name = console_of(request), request.path_params["flow"]
+    files = await asyncio.to_thread(_files, console.runs.runtime.catalog)
+    if (file := next((each for each in files if each.name == name), None)) is None:
+        raise HTTPException(404, f"There is no flow {name!r} in the console's folder of flows.")
+    problems = dict.fromkeys([*file.problems, *await console.check(file.path)])
+    file.problems = [line.removeprefix(f"{file.path.parent}/") for line in problems]
+    return file
+
+
+def _reads(found: Flow) -> list[str]:
+    return graph.reads(found, [found.output, *(value for step in found.steps for _, value, _ in step.templates())])
+
+
+def _fields(found: Flow) -> list[Field]:
+    if found.inputs is None:
+        return [_ANY_INPUT] if "input" in _reads(found) else []
+    return fields_for(found.inputs, found.inputs)
+
+
+def _input(found: Flow, form: FormData) -> Any:
+    if found.inputs is not None:
+        return read_fields(_fields(found), form)
+    return None if (given := _ANY_INPUT.read(form)) is MISSING else given
+
+
+def _reading(form: FormData) -> dict[str, Any]:
+    """What the table's file leaves open."""
+    for name, choices in _READING.items():
+        if text(form, name) not in ("", *choices):
+            raise ChainstayError("invalid_input", f"`{name}` is {' or '.join(map(repr, choices))}.")
+    return {name: text(form, name) or None for name in ("sheet", "encoding", *_READING)}
+
+
+def _save_upload(form: FormData, folder: Path) -> tuple[Path | None, str]:
+    """Under its own name, which says its format and is in the messages about it. Gives its digest too. Blocks."""
+    upload = form.get("rows")
+    if not (isinstance(upload, UploadFile) and upload.filename):
+        return None, ""
+    name = "".join(each if each.isprintable() and each not in "/\\" else "_" for each in upload.filename[-60:])
+    path = folder / (name.lstrip(".") or "rows")
+    with path.open("w+b") as file:
+        shutil.copyfileobj(upload.file, file)
+        file.seek(0)
+        return path, hashlib.file_digest(file, "sha256").hexdigest()

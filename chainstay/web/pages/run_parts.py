@@ -1,0 +1,211 @@
+"""The part of a run that its page shows in full: the input, the output, a step, or one row of a step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from chainstay.engine.runtime import Runtime
+from chainstay.flow.step import Step
+from chainstay.protocol.messages import Launch, Run, Value
+from chainstay.protocol.record import Record, StepRecord
+from chainstay.runs import calls as inside
+from chainstay.runs.dry_runs import launch_of
+from chainstay.runs.excerpts import Excerpt, excerpt, read_excerpt
+from chainstay.runs.exports import table_of
+from chainstay.runs.handle import View
+from chainstay.runs.rows import OUTCOMES, Row, RowFilter, StepRows, TableRows
+from chainstay.runs.steps import StepCalls, calls_by_generation, find_step, latest_calls
+from chainstay.storage.entries import Entry
+from chainstay.storage.values import Table
+from chainstay.web.bodies import number, text
+from chainstay.web.console import PATIENCE, console_of
+
+_ROWS = 50
+_COLUMNS = 40
+_TURNS = 25
+
+
+@dataclass
+class Grid:
+    """A page of a table."""
+
+    rows: list[Row]
+    columns: list[str]
+    hidden_columns: int
+    total: int
+    first: int
+    following: int | None
+    wanted: RowFilter
+    codes: list[str]
+    outcomes: tuple[str, ...]
+    """Those that its rows can have; none for a table that no step has marked."""
+    has_calls: bool
+    size: int = _ROWS
+
+
+@dataclass
+class Call:
+    """One call, with what lies inside it."""
+
+    entry: Entry
+    sent: Excerpt | None = None
+    answer: Excerpt | None = None
+    attempts: list[tuple[int, inside.Attempt]] = field(default_factory=list)
+    """Each with its generation."""
+    sub_flow: str | None = None
+    rounds: list[tuple[int, "Call"]] = field(default_factory=list)
+    conversation: inside.Conversation | None = None
+    streamed: str = ""
+    page_size: int = _TURNS
+    """Of rounds or turns."""
+
+
+@dataclass
+class Part:
+    kind: str
+    """`input`, `output` or `step`."""
+    step: Step | None = None
+    record: StepRecord | None = None
+    row: Row | None = None
+    value: Excerpt | None = None
+    grid: Grid | None = None
+    call: Call | None = None
+
+
+def row_filter(request: Request) -> RowFilter:
+    outcome, code, words = (text(request.query_params, name).strip() for name in ("outcome", "code", "find"))
+    return RowFilter(outcome, code, words)
+
+
+async def chosen_part(request: Request, view: View, run: Run) -> Part:
+    runs, given = console_of(request).runs, request.query_params
+    name = text(given, "step") or (
+        "" if text(given, "show") in ("input", "output") else _telling_step(view.record, run)
+    )
+    if name:
+        return await _step(request, view, run, name)
+    values = runs.runtime.values(run)
+    if text(given, "show") == "input" or view.output is None:
+        launch = await launch_of(runs, run)
+        part = Part("input", value=await read_excerpt(values, launch.input))
+        table = await values.unpack(launch.rows) if launch.rows else None
+    else:
+        part = Part("output", value=await read_excerpt(values, view.output))
+        table = stored_table(part.value and part.value.value)
+    if table is not None:
+        part.grid = await _grid(request, view.record, TableRows(values.blobs, table))
+    return part
+
+
+def stored_table(output: Any) -> Table | None:
+    """The table that an output is downloaded as, or else the first among its fields."""
+    candidates = [table_of(output), *(output.values() if isinstance(output, dict) else ())]
+    return next((each for each in candidates if isinstance(each, Table)), None)
+
+
+def _telling_step(record: Record, run: Run) -> str:
+    """The step that a visitor most likely came for. With none, that is the output."""
+    steps = record.steps
+    if record.error and record.error.step in steps:
+        return record.error.step
+    previews = [name for name, step in steps.items() if step.preview and step.preview.withheld]
+    if run.options.dry_run and record.status == "completed" and previews:
+        return previews[0]
+    begun = [name for name, step in steps.items() if step.status not in ("pending", "skipped")]
+    under_way = [name for name in begun if steps[name].status in ("running", "waiting")]
+    return "" if record.status == "completed" else next(iter([*under_way, *reversed(begun)]), "")
+
+
+async def _step(request: Request, view: View, run: Run, name: str) -> Part:
+    runtime, record = console_of(request).runs.runtime, view.record.steps.get(name, StepRecord())
+    part = Part("step", await find_step(runtime, run, name), record)
+    calls = await latest_calls(runtime, run, name, record)
+    if calls and calls.source is not None:
+        rows = StepRows(runtime.blobs, calls, ended=record.status not in ("running", "waiting"))
+        if "row" not in request.query_params:
+            part.grid = await _grid(request, view.record, rows, record)
+            return part
+        part.row = await one_row(request, rows)
+        assert part.row.entry
+        part.value, part.call = excerpt(part.row.cells), await _call(request, calls, part.row.entry)
+    elif calls and calls.entry:
+        part.call = await _call(request, calls, calls.entry)
+        part.call.attempts = await _every_attempt(runtime, run, name)
+        if record.status == "running" and calls.step.spends_tokens:
+            turns = part.call.conversation.turns if part.call.conversation else []
+            streamed = await inside.streamed_text(runtime, run, name)
+            part.call.streamed = "" if turns and streamed == turns[-1].text else streamed
+        if (table := stored_table(part.call.answer and part.call.answer.value)) is not None:
+            part.grid = await _grid(request, view.record, TableRows(runtime.blobs, table))
+    return part
+
+
+async def one_row(request: Request, rows: StepRows) -> Row:
+    wanted = number(request.query_params, "row", 1)
+    if not 1 <= wanted <= len(rows.table):
+        raise HTTPException(404, f"There is no row {wanted:,}. The table has {len(rows.table):,}.")
+    return (await rows.page(RowFilter(), wanted, 1)).rows[0]
+
+
+async def _grid(request: Request, record: Record, rows: TableRows, step: StepRecord | None = None) -> Grid:
+    wanted, first = row_filter(request), max(number(request.query_params, "from", 1), 1)
+    found = await rows.page(wanted, first, _ROWS, PATIENCE)
+    marked = "_success" in rows.table.columns
+    columns = dict.fromkeys(name for name in rows.table.columns if not name.startswith("_"))
+    columns |= dict.fromkeys(name for row in found.rows for name in row.cells)
+    counted = [step] if step else record.steps.values()
+    codes = {code for each in counted if each.rows for code in each.rows.errors}
+    return Grid(
+        rows=found.rows,
+        columns=list(columns)[:_COLUMNS],
+        hidden_columns=max(len(columns) - _COLUMNS, 0),
+        total=len(rows.table),
+        first=first,
+        following=found.following,
+        wanted=wanted,
+        codes=sorted({*codes, *(row.code for row in found.rows), wanted.code} - {""}),
+        outcomes=OUTCOMES if step else OUTCOMES[:2] if marked else (),
+        has_calls=step is not None,
+    )
+
+
+async def _call(request: Request, calls: StepCalls, entry: Entry) -> Call:
+    runtime, given = console_of(request).runs.runtime, request.query_params
+    call = await _exchange(runtime, calls.run, entry, packed=calls.source is None)
+    call.attempts = [(calls.generation, each) for each in inside.attempts_of(entry)]
+    if launch := await inside.sub_flow_of(runtime, calls, entry):
+        call.sub_flow, call.sent = launch.run.id, await _given_to(runtime, launch)
+    first = max(number(given, "turn", 1) - 1, 0)
+    for count, each in enumerate(await inside.rounds_of(runtime, calls, entry, first, _TURNS), first + 1):
+        call.rounds.append((count, await _exchange(runtime, calls.run, each, packed=True)))
+    call.conversation = await inside.conversation_of(runtime, calls, entry, first if "turn" in given else None, _TURNS)
+    return call
+
+
+async def _exchange(runtime: Runtime, run: Run, entry: Entry, *, packed: bool) -> Call:
+    """A single call's answer is stored packed, and a row's as it is."""
+    call, request = Call(entry), entry.get("request", {})
+    if sent := request.get("arguments", request.get("message")):
+        call.sent = excerpt(sent)
+    if "value" in entry and "rejected" not in entry:
+        answer = entry["value"]
+        call.answer = await read_excerpt(runtime.values(run), Value(**answer)) if packed else excerpt(answer)
+    return call
+
+
+async def _given_to(runtime: Runtime, launch: Launch) -> Excerpt | None:
+    given = await read_excerpt(runtime.values(launch.run), launch.input)
+    return given if given.value or given.cut else None
+
+
+async def _every_attempt(runtime: Runtime, run: Run, name: str) -> list[tuple[int, inside.Attempt]]:
+    """Through the run's retries too. What a retry kept is listed where it happened."""
+    found = [
+        (calls.generation, attempt)
+        async for calls in calls_by_generation(runtime, run, name)
+        if calls.entry and not calls.entry.get("kept")
+        for attempt in inside.attempts_of(calls.entry)
+    ]
+    return sorted(found, key=lambda each: (each[0], each[1].number))
