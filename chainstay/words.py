@@ -1,5 +1,6 @@
 """Numbers and foreign text as a person is shown them, at a terminal or in the console."""
 
+import math
 import re
 
 _CONTROL = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
@@ -12,6 +13,13 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def dollars(amount: float) -> str:
+    """In cents, or under a dollar to three digits that count."""
+    places = min(2 - math.floor(math.log10(amount)), 9) if 0 < amount < 1 else 2
+    whole, _, fraction = f"{amount:,.{places}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
 def duration(seconds: float) -> str:

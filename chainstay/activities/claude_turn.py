@@ -15,6 +15,7 @@ from chainstay.engine.claude.conversation import (
     Exchange,
     Opening,
 )
+from chainstay.engine.claude.costs import count_cost
 from chainstay.engine.claude.prompts import find_account, stream_name
 from chainstay.engine.claude.turns import Turns, useless
 from chainstay.errors import suggest
@@ -68,9 +69,11 @@ class _WorkerTurn:
             exchange = await self._ask(earlier, stream)
             writes = any(offer.write for call in exchange.calls if (offer := self._opening.offers.get(call["name"])))
             exchange = await self._conversation.append(place.turn, exchange, writes=writes)
-        elif self._opening.prompt.stream:  # The worker that got the reply may have died before watchers had all of it.
-            context.live_output.start(stream)
-            context.live_output.text(stream, exchange.reply.text, last=True)
+        else:  # The worker that got the reply died before it was counted, or before watchers had all of it.
+            count_cost(context, self._opening.prompt.model, exchange.reply.usage)
+            if self._opening.prompt.stream:
+                context.live_output.start(stream)
+                context.live_output.text(stream, exchange.reply.text, last=True)
         following = self._next(exchange)
         if self._turns.is_answer(exchange):
             output = self._turns.output([*earlier, exchange])

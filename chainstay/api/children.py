@@ -22,6 +22,7 @@ class AgentOutput(TypedDict):
     events: list[dict[str, Any]]
     tool_calls: list[dict[str, Any]]
     usage: dict[str, int]
+    cost_usd: float | None
     model: str
     stop_reason: str
 

@@ -54,6 +54,10 @@ async def carry_on(runtime: Runtime, state: State) -> None:
         for planned in state.plan:
             if not planned.catches and planned.id not in state.steps:
                 await _let_recovery_stand(runtime.blobs, state, old, planned, planned.id)
+    if old and not run.options.depth:  # Like the run, a step that is run again has still cost what it had.
+        for planned in state.plan:
+            if planned.id in old.steps:
+                state.steps.setdefault(planned.id, StepState(usage=old.steps[planned.id].usage))
 
 
 def kept_steps(old: dict[str, StepState], then: RecordedFlow, now: RecordedFlow, options: Options) -> set[str]:

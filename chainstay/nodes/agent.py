@@ -61,11 +61,11 @@ Tool = Annotated[HttpTool | ScriptTool | FlowTool, Field(discriminator="type"), 
 class Agent(ClaudeStep):
     """Lets Claude use tools until it has an answer. Each turn and each tool call survives a restart.
 
-    Output: `text`, `data`, `events`, `raw`, `tool_calls`, `usage`, `model` and `stop_reason`.
+    Output: `text`, `data`, `events`, `raw`, `tool_calls`, `usage`, `cost_usd`, `model` and `stop_reason`.
     """
 
     activity = "chainstay.agent"
-    outputs = ("text", "data", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
+    outputs = ("text", "data", "events", "raw", "tool_calls", "usage", "cost_usd", "model", "stop_reason")
     default_timeout = 600
     verbatim = ("tools", "output_schema")
     standalone = (

@@ -48,11 +48,11 @@ def parse_servers(text: str) -> Any:
 class McpMessage(ClaudeStep):
     """Sends Claude one prompt, with MCP servers to use, for 120 s a request unless `timeout` says otherwise.
 
-    Output: `text`, `events`, `raw`, `tool_calls`, `usage`, `model` and `stop_reason`.
+    Output: `text`, `events`, `raw`, `tool_calls`, `usage`, `cost_usd`, `model` and `stop_reason`.
     """
 
     activity = "mcp_message_stream"
-    outputs = ("text", "events", "raw", "tool_calls", "usage", "model", "stop_reason")
+    outputs = ("text", "events", "raw", "tool_calls", "usage", "cost_usd", "model", "stop_reason")
     standalone = (
         *("prompt", "system", "connections", "model", "max_tokens", "max_steps"),
         *("effort", "max_tool_result", "stream", "include_raw", "account"),

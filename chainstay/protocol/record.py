@@ -2,9 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 Usage = dict[str, int]
+"""Counts of tokens. Until it reaches a record it also holds `COST` and `PRICED`, which add up in the same way."""
+COST = "nanodollars"
+PRICED = "priced"
+"""How many of the tokens `COST` covers."""
+NANO = 1_000_000_000
 Status = Literal["running", "waiting", "completed", "failed", "cancelled"]
 StepStatus = Literal["pending", "running", "waiting", "completed", "failed", "skipped", "cancelled"]
 WaitKind = Literal["approval", "outcome_unknown", "question", "login"]
@@ -98,6 +103,13 @@ class Preview(Message):
     samples: list[dict[str, Any]] = []
 
 
+def _tokens_are_not_free(record: Any) -> Any:
+    """A record from before there were prices has tokens and no cost."""
+    if not record.cost_usd and total_tokens(record.usage):
+        record.cost_usd = None
+    return record
+
+
 class StepRecord(Message):
     """How far one step has come."""
 
@@ -111,10 +123,14 @@ class StepRecord(Message):
     error: Failure | None = None
     rows: Counts | None = None
     usage: Usage = {}
+    cost_usd: float | None = 0.0
+    """At list prices. None if a model's price is not known."""
     notes: list[str] = []
     preview: Preview | None = None
     progress: dict[str, Any] | None = None
     """The latest heartbeat of a step under way."""
+
+    _priced = model_validator(mode="after")(_tokens_are_not_free)
 
 
 class Record(Message):
@@ -132,8 +148,12 @@ class Record(Message):
     notes: list[str] = []
     """Remarks on the run as a whole, such as that its alert failed."""
     usage: Usage = {}
+    cost_usd: float | None = 0.0
+    """At list prices. None if a model's price is not known."""
     started_at: str = ""
     ended_at: str | None = None
+
+    _priced = model_validator(mode="after")(_tokens_are_not_free)
 
     def doubts(self) -> int:
         """How many writes ended with an unknown outcome."""
@@ -151,3 +171,11 @@ def add_counts(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
 
 def total_tokens(usage: Usage) -> int:
     return sum(count for name, count in usage.items() if name.endswith("_tokens"))
+
+
+def usage_and_cost(usage: Usage) -> dict[str, Any]:
+    """The fields `usage` and `cost_usd`, as a record or an output shows them."""
+    return {
+        "usage": {name: count for name, count in usage.items() if name not in (COST, PRICED)},
+        "cost_usd": usage.get(COST, 0) / NANO if usage.get(PRICED, 0) >= total_tokens(usage) else None,
+    }

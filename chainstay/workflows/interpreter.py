@@ -16,7 +16,7 @@ from chainstay.protocol import names
 from chainstay.protocol.batch import Outcome
 from chainstay.protocol.decisions import Decision, with_checked_answer
 from chainstay.protocol.messages import Header, Value
-from chainstay.protocol.record import Counts, Failure, Record
+from chainstay.protocol.record import Counts, Failure, Record, usage_and_cost
 from chainstay.protocol.state import Child, Ending, Evaluated, State
 from chainstay.workflows.alerts import alert
 from chainstay.workflows.batches import SESSION_PATIENCE, session_queue
@@ -262,7 +262,8 @@ class Interpreter:
         notifying = run.running_children.keys() - run.state.children.keys()
         idle = not (run.activities or run.local_activities or notifying) and run.children_are_idle
         status = "waiting" if waiting and idle else record.status
-        return record.model_copy(update={"status": status, "waiting": waiting, "usage": run.state.usage, "held": held})
+        spent = usage_and_cost(run.state.usage)
+        return record.model_copy(update={"status": status, "waiting": waiting, "held": held, **spent})
 
     def _header(self) -> Header:
         return Header.model_construct(

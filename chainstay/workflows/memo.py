@@ -14,7 +14,7 @@ from temporalio import workflow
 from chainstay.json_values import dumps, shorten
 from chainstay.protocol import names
 from chainstay.protocol.messages import FORMAT, Header, Overflow
-from chainstay.protocol.record import PAUSED_MEMO, RUN_MEMO, STEP_MEMO, WITNESS_MEMO, StepRecord, Wait
+from chainstay.protocol.record import PAUSED_MEMO, RUN_MEMO, STEP_MEMO, WITNESS_MEMO, StepRecord, Wait, usage_and_cost
 from chainstay.protocol.state import OverflowToSave, StepState
 from chainstay.workflows.outages import Outages
 from chainstay.workflows.run_state import RunState, start_local
@@ -124,4 +124,5 @@ class Memo:
 
 
 def record_of(step: StepState) -> StepRecord:
-    return StepRecord.model_construct(**{field: getattr(step, field) for field in StepRecord.model_fields})
+    fields = {field: getattr(step, field) for field in StepRecord.model_fields}
+    return StepRecord.model_construct(**fields | usage_and_cost(step.usage))

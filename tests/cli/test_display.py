@@ -69,9 +69,19 @@ def test_a_pause_is_shown_at_once(capsys):
     assert "s: 2 of 9 rows, paused until `chainstay unpause acme`" in capsys.readouterr().err
 
 
-def test_the_closing_line_has_the_tokens():
-    record = Record(id="r", flow="f", status="completed", usage={"input_tokens": 1200, "output_tokens": 30})
-    assert list(describe_end(record)) == ["Run r completed. Claude used 1,230 tokens (1,200 input, 30 output)."]
+@pytest.mark.parametrize(
+    ("cost", "said"),
+    [
+        (1234.5, "which cost $1,234.50"),
+        (0.5, "which cost $0.50"),
+        (0.0027049, "which cost $0.0027"),
+        (None, "whose price is not known"),
+    ],
+)
+def test_the_closing_line_has_the_tokens_and_their_cost(cost, said):
+    usage = {"input_tokens": 1200, "output_tokens": 30}
+    [line] = describe_end(Record(id="r", flow="f", status="completed", usage=usage, cost_usd=cost))
+    assert line == f"Run r completed. Claude used 1,230 tokens (1,200 input, 30 output), {said}."
 
 
 @pytest.mark.parametrize("kind", ["agent", "mcp_message", "flow"])

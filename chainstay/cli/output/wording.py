@@ -7,8 +7,8 @@ from typing import Any
 from chainstay.engine.waits import describe_call
 from chainstay.json_values import shorten
 from chainstay.protocol.decisions import describe_rows
-from chainstay.protocol.record import Counts, Preview, Record, StepRecord, Usage, Wait, total_tokens
-from chainstay.words import counted, duration
+from chainstay.protocol.record import Counts, Preview, Record, StepRecord, Wait, total_tokens
+from chainstay.words import counted, dollars, duration
 
 _HEADINGS = {
     "approval": "needs approval",
@@ -32,6 +32,8 @@ def describe_step(step: StepRecord) -> str:
         parts.append(_rows(step.rows))
     elif step.attempts > 1:
         parts.append(f"{step.attempts} attempts")
+    if total_tokens(step.usage):
+        parts.append("cost unknown" if step.cost_usd is None else dollars(step.cost_usd))
     if step.error and step.status != "cancelled":
         parts.append(step.error.code)
     return ", ".join(filter(None, parts))
@@ -141,7 +143,7 @@ def describe_end(record: Record) -> Iterator[str]:
     yield from record.notes
     parts = [f"Run {record.id} {'was ' * (record.status == 'cancelled')}{record.status}."]
     parts += [f"{counted(rows.failed, 'row')} failed in {name} ({_causes(rows)})." for name, rows in failures.items()]
-    yield " ".join([*parts, *([_usage(record.usage)] if total_tokens(record.usage) else [])])
+    yield " ".join([*parts, *([_usage(record)] if total_tokens(record.usage) else [])])
 
 
 def _rows(rows: Counts) -> str:
@@ -155,7 +157,9 @@ def _causes(rows: Counts) -> str:
     return ", ".join(f"{count:,} {code}" for code, count in sorted(rows.errors.items(), key=lambda each: -each[1]))
 
 
-def _usage(usage: Usage) -> str:
+def _usage(record: Record) -> str:
+    usage = record.usage
     kinds = {name.removesuffix("_tokens"): n for name, n in usage.items() if n and name.endswith("_tokens")}
     each = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in kinds.items())
-    return f"Claude used {counted(total_tokens(usage), 'token')} ({each})."
+    cost = "whose price is not known" if record.cost_usd is None else f"which cost {dollars(record.cost_usd)}"
+    return f"Claude used {counted(total_tokens(usage), 'token')} ({each}), {cost}."

@@ -90,6 +90,7 @@ class Claude:
 
 def _open(account: Account) -> "AsyncAnthropic":
     import anthropic
+    import genai_prices.data  # noqa: F401  (Slow to import too, and needed for the first reply.)
     import httpx2
 
     from chainstay.clients.claude.failures import KEY_ADVICE

@@ -8,11 +8,12 @@ from functools import reduce
 from typing import Any, Self
 
 from chainstay.clients.claude.messages import calls_of, sendable, text_of
+from chainstay.clients.claude.prices import cost_counts
 from chainstay.clients.claude.reply import Json, Reply
 from chainstay.engine.call import CallContext
 from chainstay.engine.claude.prompts import Prompt
 from chainstay.json_values import digest, dumps, loads
-from chainstay.protocol.record import Message, Usage, add_counts
+from chainstay.protocol.record import Message, Usage, add_counts, usage_and_cost
 
 PROMPT_DIFFERS = "Tools may have written already, so the conversation went on from its first prompt, which now differs."
 
@@ -150,12 +151,13 @@ def output_of(opening: Opening, exchanges: list[Exchange]) -> dict[str, Any]:
     last = exchanges[-1].reply
     blocks = [block for each in exchanges for block in (*(each.whole or each.said), *each.message["content"])]
     events = [event for each in exchanges for event in (*filter(_is_result, each.whole or each.said), *each.events)]
+    costs = (cost_counts(opening.prompt.model, each.reply.usage) for each in exchanges)
     return {
         "text": spoken(exchanges),
         "events": events if opening.prompt.stream else [],
         "raw": last.message if opening.prompt.include_raw else None,
         "tool_calls": calls_of(blocks, {name: (each.source, each.name) for name, each in opening.offers.items()}),
-        "usage": usage_of(exchanges),
+        **usage_and_cost(reduce(add_counts, costs, usage_of(exchanges))),
         "model": last.message.get("model") or opening.prompt.model,
         "stop_reason": last.stop_reason,
     }

@@ -12,6 +12,7 @@ from chainstay.clients.claude.models import resolve_model
 from chainstay.clients.claude.reply import Json
 from chainstay.connections.resolve import render_address
 from chainstay.engine.call import CallContext
+from chainstay.engine.claude.costs import count_cost
 from chainstay.errors import ChainstayError, NoAnswerError, suggest
 from chainstay.flow import connection
 from chainstay.json_values import digest, dumps, loads, shorten
@@ -128,6 +129,10 @@ async def ask(step: ClaudeStep, context: CallContext, account: Account, body: Js
     except TimeoutError:
         message = f"Claude had not finished within {step.request_timeout:g} s. A longer `timeout` may help."
         raise NoAnswerError("timeout", message) from None
+    except ChainstayError as error:
+        count_cost(context, body["model"], (error.details or {}).get("usage", {}))
+        raise
+    count_cost(context, body["model"], reply.usage)
     if stream:
         context.live_output.text(stream, "", last=True)
     return reply

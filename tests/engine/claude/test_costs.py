@@ -1,0 +1,56 @@
+"""What a step and a run say they have cost. Sonnet 5.6 takes $2 and $10 for a million tokens in and out."""
+
+import pytest
+
+from chainstay.protocol.record import Record
+from tests.support.claude_script import CUT, by_turn, reply, status, tool_use
+from tests.support.flows import flow, ids, sub_flow, value
+from tests.support.prompts import agent
+
+CENT = {"input_tokens": 2500, "output_tokens": 500}
+
+
+async def test_steps_add_up_to_the_run_through_rows_turns_and_sub_flows(project, claude, ledger):
+    claude(by_turn(reply(tool_use("get", {"id": 1}), usage=CENT), reply("Done.", usage=CENT)))
+    project.write(flow(ledger, agent(model="claude-opus-5-6")), "inner")
+    steps = [agent(for_each="{{ rows }}"), sub_flow("inner", "inner"), value("plain", a=1)]
+
+    record = await project.run(flow(ledger, *steps), rows=ids(3))
+
+    assert [step.cost_usd for step in record.steps.values()] == [0.06, 0.04, 0]
+    assert (record.cost_usd, [name for name in record.usage if not name.endswith("_tokens")]) == (0.1, [])
+
+
+@pytest.mark.parametrize(
+    ("model", "usage", "cost"),
+    [
+        ("claude-sonnet-5-6", {"cache_creation_input_tokens": 10**5, "cache_read_input_tokens": 10**5}, 0.27),
+        ("claude-haiku-5-5", {"input_tokens": 50_000}, 0.00525),
+        ("claude-haiku-5-5", {"input_tokens": 200_000}, 0.10125),  # A long prompt has five times the rates.
+    ],
+)
+async def test_cached_tokens_and_long_prompts_have_their_own_rates(project, claude, model, usage, cost):
+    claude([reply("Hi.", usage=CENT | usage)])
+    record = await project.run({"steps": [agent(connections=[], model=model)]})
+    assert record.cost_usd == record.output["cost_usd"] == cost
+
+
+async def test_failed_attempts_count_and_a_retry_adds_to_them(project, claude):
+    claude([reply("Hel", CUT, usage=CENT), status(529), reply("Hel", stop="max_tokens", usage=CENT), "Hello."])
+    failed = await project.run({"steps": [agent(connections=[])]})
+    record = await project.retry(failed.id)
+    assert (failed.cost_usd, record.cost_usd, record.steps["ask"].cost_usd) == (0.01501, 0.01508, 0.01508)
+
+
+async def test_a_model_with_no_known_price_is_not_free(project, claude):
+    claude(by_turn("Hi."), models=["house-model"])
+    steps = [agent(connections=[]), agent(id="other", connections=[], model="house-model")]
+
+    record = await project.run({"steps": steps})
+
+    assert [record.cost_usd, *(step.cost_usd for step in record.steps.values())] == [None, 0.00007, None]
+    assert "No price is known for house-model" in record.steps["other"].notes[0]
+
+
+def test_a_record_from_before_there_were_prices_is_not_free():
+    assert Record.model_validate({"id": "r", "flow": "f", "usage": {"input_tokens": 1}}).cost_usd is None
