@@ -37,7 +37,7 @@ class Options(Message):
     quiet: bool = False
     """Start no notification, because this run is one, or an alert."""
     webhook: str | None = None
-    """Set if a webhook started it: a digest of what was sent."""
+    """Set if a webhook started it: a digest of the input that it gave."""
     host: dict[str, str] = {}
     """Where `chainstay run` found things, for the commands that carry it on."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,11 +13,12 @@ from temporalio.testing import WorkflowEnvironment
 
 from chainstay.engine.call import NodeType
 from chainstay.flow.fields import seconds
-from chainstay.json_values import dumps, loads
+from chainstay.json_values import as_text, dumps, loads
 from chainstay.protocol.decisions import Action, Decision
 from chainstay.protocol.record import Record
 from chainstay.runs.control import Runs
 from chainstay.runs.events import deliver_callback, send_event
+from chainstay.runs.webhooks import Delivery, Headers, deliver, find_webhook
 from chainstay.settings import Settings
 from chainstay.storage import flow_state
 from chainstay.testing.fakes import FakeCall, Fakes
@@ -78,6 +79,24 @@ class FlowTester:
     async def run(self, flow: str, input: Any = None, *, rows: Iterable[Any] | None = None) -> Record:
         """The record, with its output, once the run has ended, or waits for a person or an event."""
         return await self._settled((await self._runs.start(flow, input, rows=rows)).id)
+
+    async def webhook(
+        self,
+        flow: str,
+        body: Any = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        query: Mapping[str, Any] | None = None,
+        verify: bool = False,
+    ) -> Record | None:
+        """Delivers a request, and goes on as `run` does. None if it asks for no run, as when `when` is false.
+
+        `body` is sent as JSON, unless it is text or bytes. Only with `verify` does it need a secret and a signature.
+        """
+        content = body if isinstance(body, bytes) else as_text(body).encode()
+        delivery = Delivery(content, Headers((headers or {}).items()), dict(query or {}))
+        receipt = await deliver(self._runs, await find_webhook(self._runs.runtime, flow), delivery, verify=verify)
+        return await self._settled(receipt.run) if receipt.run else None
 
     async def decide(self, run: Record, action: Action, *, value: Any = None, reason: str = "") -> Record:
         """Settles the oldest wait that the action fits, and goes on as `run` does."""

@@ -12,6 +12,8 @@ from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.errors import ChainstayError
 from chainstay.operations import prune as pruning
 from chainstay.runs.control import Runs
+from chainstay.runs.webhook_results import await_result
+from chainstay.runs.webhooks import Delivery, Headers, deliver, find_webhook
 from chainstay.storage.blobs import run_folder
 from chainstay.storage.namespace_marker import mark_journal
 from chainstay.worker import ChainstayPlugin, build_worker
@@ -60,6 +62,19 @@ async def forget(project, *workflow_ids, run_id=""):
         return not listed and not any([await project.runs.get(each).exists() for each in workflow_ids])
 
     await until(gone)
+
+
+async def test_a_webhook_that_comes_again_after_retention_starts_nothing(project, ledger):
+    project.write(flow(ledger, each("make", "create"), webhook={"verify": "none", "key": "{{ body.order }}"}))
+    found = await find_webhook(project.runs.runtime, "flow")
+    request = Delivery(json.dumps({"order": 7, "rows": ids(1)}).encode(), Headers(), {})
+    first = await deliver(project.runs, found, request)
+    await project.wait(first.run)
+    await forget(project, first.run)
+    again = await deliver(project.runs, found, request)
+    assert (again.run, again.repeated, await project.runs.get(first.run).exists()) == (first.run, True, False)
+    assert await await_result(project.runs, found, again) is None
+    assert called(ledger, "create") == [0]
 
 
 async def test_a_forgotten_run_goes_whole_and_the_rest_stays(idle_project, ledger, store):
