@@ -21,6 +21,7 @@ CANVAS = (
     "style class className animated markerEnd zIndex initialized"
 )
 """What an editor saves about how a node or an edge is drawn."""
+WEBHOOK_TOKEN = "CHAINSTAY_WEBHOOK_TOKEN"
 _MOST_CYCLES = 20
 
 
@@ -115,6 +116,10 @@ class Draft:
         elif name:
             self.note(f"{self._model} runs in place of {name}; that vendor's URL and key are not used.")
         return self._model and plain(self._model)
+
+    def webhook(self, **fields: Any) -> None:
+        """The file does not say who may start it, so nobody may until its owner sets a token."""
+        self.header["webhook"] = {"verify": "token", "secret": f"${{{WEBHOOK_TOKEN}:-}}", **fields}
 
     def note(self, text: str) -> None:
         self.notes[text] = None

@@ -4,7 +4,16 @@ import json
 from typing import Any
 
 from chainstay.formats.foreign.code import INPUT, Code, output_of
-from chainstay.formats.foreign.draft import CANVAS, Draft, Edges, by_id, ends_of, parents_first, unsupported_type
+from chainstay.formats.foreign.draft import (
+    CANVAS,
+    WEBHOOK_TOKEN,
+    Draft,
+    Edges,
+    by_id,
+    ends_of,
+    parents_first,
+    unsupported_type,
+)
 from chainstay.formats.foreign.expressions import Language, Parser
 from chainstay.formats.foreign.parts import Part, bare
 from chainstay.formats.foreign.texts import delimited, plain, text_template, translated
@@ -33,6 +42,10 @@ def read(root: Part, draft: Draft) -> None:
         with draft.reading(node, name):
             _check_kind(_kind(node), kinds[name], draft)
             if kinds[name] in _TRIGGERS:
+                draft.note_unused(_settings(node), _CANVAS)
+            if kinds[name] == "webhook":
+                draft.webhook()
+                draft.note(f"Its webhook is `POST /hooks/FLOW`, for senders with the bearer token in {WEBHOOK_TOKEN}.")
                 draft.note_unused(_settings(node), _CANVAS)
             if node is root and kinds[name] == "mcp":  # With no agent to serve, it shows what it would give one.
                 draft.add(name, "discover_tools", connection=_connection(node, name, draft))
@@ -81,9 +94,8 @@ def _check_kind(written: Part, kind: str, draft: Draft) -> None:
         )
     if kind not in ("agent", "mcp", *_TRIGGERS):
         raise unsupported_type(written, ("agent", "mcp", *_TRIGGERS))
-    if kind in ("cron", "webhook"):
-        command = "schedule add" if kind == "cron" else "serve"
-        draft.note(f"A {kind} trigger has no native form in a file: use `chainstay {command}`.")
+    if kind == "cron":
+        draft.note("A cron trigger has no native form in a file: use `chainstay schedule add`.")
 
 
 def _edges(

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from chainstay.formats.foreign.code import INPUT, Code, constant, keyed, listed
+from chainstay.formats.foreign.code import Code, constant, keyed, listed
 from chainstay.formats.foreign.heym import agent
 from chainstay.formats.foreign.heym.curl import http
 from chainstay.formats.foreign.heym.node import Node, selection
-from chainstay.formats.foreign.heym.references import request
+from chainstay.formats.foreign.heym.references import BODY, WEBHOOK_INPUT, request
 from chainstay.formats.foreign.texts import plain, translated
 
 # What each `variableType` makes of the value V.
@@ -49,7 +49,8 @@ def _text_input(node: Node) -> Code:
     }
     if node.data["value"]:
         defaults.setdefault("text", constant(node.data["value"].text()))
-    body = keyed(defaults).pipe("merge(input)") if defaults else INPUT
+    body = keyed(defaults).pipe(f"merge({BODY})") if defaults else BODY
+    node.draft.webhook(input=WEBHOOK_INPUT)
     return node.add("set", values=request(body).template())
 
 

@@ -17,10 +17,16 @@ _OUTSIDE = {"global": "GLOBAL", "credentials": "CREDENTIAL"}
 _UNSUPPORTED = ("UUID", "Date")
 _WORD = re.compile(r"\b(?:and|or|in|not|if|contains)\b")
 
+WEBHOOK_INPUT = {"_request": {name: f"{{{{ {name} }}}}" for name in ("headers", "query", "body")}}
+"""Any other input is the body alone, whose own fields may have those names."""
+_SENT = INPUT.key("_request", optional=True)
+BODY = _SENT.key("body").otherwise(INPUT)
 
-def request(body: Code) -> Code:
-    """What a textInput node gives: the body, with its fields also at the top."""
-    return body.pipe(f"merge({keyed({'headers': Code('{}'), 'query': Code('{}'), 'body': body})})")
+
+def request(body: Code = BODY) -> Code:
+    """What a textInput node gives: the request, with the body's fields also at the top."""
+    parts = {name: _SENT.key(name).otherwise(Code("{}")) for name in ("headers", "query")}
+    return body.pipe(f"merge({keyed(parts | {'body': body})})")
 
 
 @dataclass
@@ -36,7 +42,7 @@ class References:
     @property
     def first_input(self) -> Code:
         """The output of the first parent that ran."""
-        return reduce(Code.otherwise, [self.upstream[label] for label in self.parents] or [request(INPUT)])
+        return reduce(Code.otherwise, [self.upstream[label] for label in self.parents] or [request()])
 
     @property
     def _language(self) -> Language:
@@ -115,9 +121,9 @@ class References:
             raise UnsupportedError(f"`{'.'.join([name, *keys[:1]])}` is not supported. Pass the value in the request.")
         if self.alone and keys[:1] == ["body"]:
             del keys[0]
-            return INPUT
+            return BODY
         if self.alone:
-            return request(INPUT)
+            return request()
         raise UnsupportedError(
             f"no node before this one has the label {label!r}. {suggest(label, self.upstream, 'labels')}"
         )
