@@ -20,6 +20,7 @@ from chainstay.connections.new_logins import watch_logins
 from chainstay.engine.call import NodeType
 from chainstay.engine.heartbeat import worker_throttle
 from chainstay.engine.runtime import Runtime, current_runtime
+from chainstay.engine.terminated_runs import watch_terminations
 from chainstay.protocol.limiter import LIMITER
 from chainstay.secrets.log_redaction import redacted_logs
 from chainstay.settings import Settings
@@ -82,15 +83,17 @@ class ChainstayPlugin(SimplePlugin):
         self._running += 1
         # The command that brings a run's own worker back also tells the run to try again.
         catch_up = not worker.task_queue.startswith(RUN_QUEUE)
-        logins = asyncio.create_task(
-            watch_logins(worker.client, self.runtime.settings, worker.task_queue, catch_up=catch_up)
-        )
+        watches = [watch_logins(worker.client, self.runtime.settings, worker.task_queue, catch_up=catch_up)]
+        if catch_up:  # A run's own worker ends with it.
+            watches.append(watch_terminations(worker.client, self.runtime, worker.task_queue))
+        watching = [asyncio.create_task(each) for each in watches]
         with redacted_logs(self.runtime.secrets.redact):
             try:
                 await upgrade_open_runs(worker.client, self.runtime, worker.task_queue)
                 return await next(worker)
             finally:
-                logins.cancel()
+                for task in watching:
+                    task.cancel()
                 self._running -= 1
                 if not self._running:
                     self._watching.cancel()

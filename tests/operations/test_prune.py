@@ -77,6 +77,16 @@ async def test_a_webhook_that_comes_again_after_retention_starts_nothing(project
     assert called(ledger, "create") == [0]
 
 
+async def test_state_outlasts_the_run_that_stored_it(project, later):
+    large = "x" * 600_000  # More than a run keeps in its history.
+    kept = {"text": "{{ input.text }}", "table": "{{ rows }}"}
+    first = await project.run(SIMPLE | {"remember": kept}, {"text": large}, rows=ids(3))
+    await forget(project, first.id)
+    later()
+    assert ((await prune(project)).runs, await keys(project)) == ([first.id], [])
+    assert (await project.run(SIMPLE | {"output": "{{ state }}"})).output == {"text": large, "table": ids(3)}
+
+
 async def test_a_forgotten_run_goes_whole_and_the_rest_stays(idle_project, ledger, store):
     project = idle_project
     async with project.worker(blobs=store):
