@@ -42,6 +42,8 @@ class Settings(BaseModel):
     """Signs an operator in to the console."""
     web_url: str | None = None
     """The console's address as other people reach it. Links begin with it."""
+    hooks_url: str | None = None
+    """Where senders reach webhooks and callbacks, if not at `web_url`."""
     web_hosts: str = ""
     """Further host names that the console answers to, separated by commas."""
 
@@ -50,7 +52,7 @@ class Settings(BaseModel):
     def _trimmed(cls, token: str | None) -> str | None:
         return (token or "").strip() or None
 
-    @field_validator("web_url")
+    @field_validator("web_url", "hooks_url")
     @classmethod
     def _origin(cls, url: str | None) -> str | None:
         if url and not re.fullmatch(r"https?://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?/?", url, re.IGNORECASE):

@@ -1,4 +1,4 @@
-"""The three integration patterns in flows/, as they are."""
+"""The integration patterns in flows/, as they are. tests/cli/test_hooks.py has the one that needs a port."""
 
 import json
 from pathlib import Path

@@ -26,11 +26,11 @@ def listen_locally(port: int | None) -> socket.socket:
     return open_port(_LOOPBACK, port or 0, "Choose another --port.")
 
 
-def listen_at(address: str) -> socket.socket:
+def listen_at(address: str, option: str = "--web") -> socket.socket:
     host, _, port = address.rpartition(":")
     if not (port.isascii() and port.isdecimal() and int(port[:6]) < 65536):
-        raise ChainstayError("invalid_input", f"--web takes PORT or HOST:PORT, not {address!r}.")
-    return open_port(host.strip("[]") or _LOOPBACK, int(port), "Give --web a free PORT or HOST:PORT.")
+        raise ChainstayError("invalid_input", f"{option} takes PORT or HOST:PORT, not {address!r}.")
+    return open_port(host.strip("[]") or _LOOPBACK, int(port), f"Give {option} a free PORT or HOST:PORT.")
 
 
 def with_address(settings: Settings, listener: socket.socket) -> Settings:
@@ -55,11 +55,14 @@ async def serve(
     task_queue: str,
     resumer: "Resumer | None" = None,
     temporal_ui: str | None = None,
+    *,
+    hooks_only: bool = False,
 ) -> None:
     from chainstay.cli.check_flow import find_problems
     from chainstay.cli.servers import Servers
-    from chainstay.web.app import build_app
+    from chainstay.web.app import build_app, build_hooks_app
     from chainstay.web.console import Console
 
     check = partial(find_problems, Servers(runs.runtime.settings))
-    await serve_until(stop, build_app(Console(runs, token, task_queue, check, resumer, temporal_ui)), listener, grace=5)
+    console = Console(runs, token, task_queue, check, resumer, temporal_ui, stop)
+    await serve_until(stop, (build_hooks_app if hooks_only else build_app)(console), listener, grace=5)

@@ -11,14 +11,16 @@ _PURPOSE = "callback"
 
 
 async def callback_url(runtime: Runtime, run: Run) -> str:
+    settings = runtime.settings
     # Only for a run on someone's own machine is `chainstay ui` a fair guess. A wrong address would lose the callback.
-    if not (runtime.settings.web_url or run.options.host):
+    if not (settings.hooks_url or settings.web_url or run.options.host):
         raise ChainstayError(
             "invalid_flow",
             f"The flow {run.flow} uses `run.callback_url`, and this worker does not know its address. Start it with "
-            "--web, or set CHAINSTAY_WEB_URL to where another serves it.",
+            "--web or --hooks, or set CHAINSTAY_WEB_URL to where another serves it.",
         )
-    return f"{runtime.settings.console_address}{PATH}{await signing.sign(runtime.blobs, _PURPOSE, run.journal)}"
+    token = await signing.sign(runtime.blobs, _PURPOSE, run.journal)
+    return f"{settings.hooks_url or settings.console_address}{PATH}{token}"
 
 
 async def journal_of(blobs: Blobs, token: str) -> str | None:

@@ -1,6 +1,7 @@
 """Delivers an event: it is stored first, and the run is then woken to look for it. Neither needs a worker."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from temporalio.service import RPCError
@@ -43,8 +44,26 @@ async def send_event(runs: Runs, run_id: str, event: str, value: Any = None) -> 
     return await _deliver(runs, outermost, view.run.journal, event, value)
 
 
+@dataclass
+class Callback:
+    """Where a `run.callback_url` leads."""
+
+    runs: Runs
+    outermost: View
+    journal: str
+    """That of the run which gave the address out, which may be a sub-flow."""
+
+    async def deliver(self, event: str, value: Any = None) -> bool:
+        """As `send_event`."""
+        return await _deliver(self.runs, self.outermost, self.journal, event, value)
+
+
 async def deliver_callback(runs: Runs, token: str, event: str, value: Any = None) -> bool:
-    """As `send_event`, to the run whose `run.callback_url` ends in this token."""
+    return await (await find_callback(runs, token)).deliver(event, value)
+
+
+async def find_callback(runs: Runs, token: str) -> Callback:
+    """`token` is what the address ends in."""
     blobs = runs.runtime.blobs
     if (journal := await callbacks.journal_of(blobs, token)) is None:
         raise UnknownCallbackError
@@ -52,7 +71,7 @@ async def deliver_callback(runs: Runs, token: str, event: str, value: Any = None
     if journal.startswith(f"{once_keys.JOBS}/"):  # It is that of whichever run has the `once` key now.
         owner: list[str] | None = await blobs.load_if_there("/".join([*journal.split("/")[:2], once_keys.OWNER]))
         root = owner[1] if owner else root
-    return await _deliver(runs, await _outermost(runs, root), journal, event, value)
+    return Callback(runs, await _outermost(runs, root), journal)
 
 
 async def _outermost(runs: Runs, root: str) -> View:

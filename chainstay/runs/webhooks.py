@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from secrets import token_hex
 from typing import Any
 
 from chainstay.clients.request_bodies import FORM, JSON, media_type, read_body, read_json
@@ -85,20 +86,22 @@ async def find_webhook(runtime: Runtime, name: str) -> Flow:
     return flow
 
 
-async def deliver(runs: Runs, flow: Flow, delivery: Delivery, *, verify: bool = True) -> Receipt:
+async def deliver(
+    runs: Runs, flow: Flow, delivery: Delivery, *, verify: bool = True, task_queue: str | None = None
+) -> Receipt:
     """Returns once Temporal has the run. `invalid_flow` is the owner's to mend, and any other code the sender's."""
     reading = await asyncio.to_thread(_read, runs.runtime, flow, delivery, verify)
     if isinstance(reading, Receipt):
         return reading
     run_id, given, given_digest = reading
     try:
-        handle = await runs.start(flow, given, id=run_id, options=Options(webhook=given_digest))
+        handle = await runs.start(flow, given, id=run_id, task_queue=task_queue, options=Options(webhook=given_digest))
     except UsedIdError:  # A sender may change a body between attempts, and may send it after Temporal's retention.
         return Receipt(run_id, True, given_digest)
     return Receipt(handle.id, not handle.started, given_digest)
 
 
-def _read(runtime: Runtime, flow: Flow, delivery: Delivery, verify: bool) -> Receipt | tuple[str | None, Any, str]:
+def _read(runtime: Runtime, flow: Flow, delivery: Delivery, verify: bool) -> Receipt | tuple[str, Any, str]:
     """The answer if no run is wanted, or else the run's id, its input and that input's digest."""
     webhook = flow.webhook
     assert webhook
@@ -119,7 +122,7 @@ def _read(runtime: Runtime, flow: Flow, delivery: Delivery, verify: bool) -> Rec
     else:
         source, key = "key", _key(webhook.key, scope)
     given = render(webhook.input, scope)
-    return key and _run_id(runtime, flow, source, key), given, digest(dumps(given))
+    return _run_id(runtime, flow, source, key or token_hex(16)), given, digest(dumps(given))
 
 
 def _body(webhook: Webhook, delivery: Delivery) -> Any:

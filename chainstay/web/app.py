@@ -9,7 +9,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from chainstay.engine import wait_links
-from chainstay.web import failures, sign_in
+from chainstay.web import failures, hooks, sign_in
 from chainstay.web.console import Console
 from chainstay.web.guards import SameSite, SecurityHeaders
 from chainstay.web.pages import downloads, flows, inbox, link, run, run_actions, run_list
@@ -20,6 +20,7 @@ _FORM = ["GET", "POST"]
 def public_routes() -> list[BaseRoute]:
     """Each is under a prefix of its own, so that a proxy can expose these and nothing else."""
     return [
+        *hooks.routes(),
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         Route(wait_links.PATH + "{token}", link.wait, methods=_FORM, middleware=[Middleware(SameSite)]),
     ]
@@ -51,5 +52,13 @@ def build_app(console: Console) -> ASGIApp:
         routes=[*public_routes(), Mount("", routes=console_routes(), middleware=[Middleware(SameSite)])],
         exception_handlers=failures.HANDLERS,
     )
+    app.state.console = console
+    return SecurityHeaders(app)
+
+
+def build_hooks_app(console: Console) -> ASGIApp:
+    """Webhooks and callbacks alone, for a port that anyone may reach."""
+    app = Starlette(routes=hooks.routes())
+    app.router.redirect_slashes = False
     app.state.console = console
     return SecurityHeaders(app)

@@ -30,6 +30,8 @@ class Console:
     resumer: Resumer | None = None
     """Set if it gives a worker to the runs that `chainstay run` began."""
     temporal_ui: str | None = None
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the server takes no more requests."""
     _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     @asynccontextmanager

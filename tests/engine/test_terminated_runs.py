@@ -42,7 +42,7 @@ async def test_a_terminated_run_is_told_once_by_two_workers_and_a_later_one(idle
         await terminate(project, run.id, reason="history too long")
         [told] = await until(alerts)
     error = {"code": "cancelled", "message": "The run was ended from outside: terminated (history too long)."}
-    assert (told["run"], told["status"], told["error"]) == (run.id, "cancelled", error | {"step": None})
+    assert (told["run"], told["status"], told["error"]) == (run.id, "cancelled", error | {"step": ""})
     async with project.worker():
         assert await told_of_next(project, alerts) == [run.id]
     assert (await project.wait(run.id)).status == "cancelled"

@@ -30,11 +30,12 @@ log = logging.getLogger("chainstay.worker")
     metavar="[HOST:]PORT",
     help="Where to serve /healthz, /readyz and /metrics.  [default: a free port on loopback]",
 )
-@click.option("--web", metavar="[HOST:]PORT", help="Serve the console and the links of waits there too.")
+@click.option("--web", metavar="[HOST:]PORT", help="Serve the console, links, webhooks and callbacks there.")
+@click.option("--hooks", metavar="[HOST:]PORT", help="Serve only webhooks and callbacks there.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text at a terminal, else json]")
 @click.option("--new-store", is_flag=True, help="Make this worker's blob store and keys those of the task queue.")
 @asynchronous
-async def worker(new_store: bool, web: str | None, **given: Any) -> int:
+async def worker(new_store: bool, web: str | None, hooks: str | None, **given: Any) -> int:
     """Serve every flow in a folder until stopped."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -43,7 +44,7 @@ async def worker(new_store: bool, web: str | None, **given: Any) -> int:
     start_logging(settings.log_format)
     with ExitStack() as stack:
         try:
-            await _serve(settings, stack, stop, web, new_store=new_store)
+            await _serve(settings, stack, stop, web, hooks, new_store=new_store)
         except (ChainstayError, OSError) as error:
             log.error("%s", error)
             return exit_status(error.code) if isinstance(error, ChainstayError) else 1
@@ -51,7 +52,7 @@ async def worker(new_store: bool, web: str | None, **given: Any) -> int:
 
 
 async def _serve(
-    settings: "Settings", stack: ExitStack, stop: asyncio.Event, web: str | None, *, new_store: bool
+    settings: "Settings", stack: ExitStack, stop: asyncio.Event, web: str | None, hooks: str | None, *, new_store: bool
 ) -> None:
     from chainstay.cli import host_console
     from chainstay.listening import url_of
@@ -60,6 +61,9 @@ async def _serve(
     from chainstay.secrets.log_redaction import redacted_logs
 
     listener = None if web is None else stack.enter_context(host_console.listen_at(web))
+    public = None if hooks is None else stack.enter_context(host_console.listen_at(hooks, "--hooks"))
+    if public and not (settings.hooks_url or settings.web_url):
+        settings = settings.model_copy(update={"hooks_url": url_of(public)})
     settings = host_console.with_address(settings, listener) if listener else settings
     monitor = stack.enter_context(Monitor(settings.monitor, settings.task_queue))
     interceptors: list[Interceptor] = []
@@ -79,4 +83,12 @@ async def _serve(
             if listener:
                 await host_console.serve(runs, listener, stop, settings.web_token, settings.task_queue)
 
-        await deployed.work(runs, monitor, stop, serve_console, new_store=new_store)
+        async def serve_hooks() -> None:
+            if public:
+                log.info("Webhooks and callbacks are taken at %s", url_of(public))
+                await host_console.serve(runs, public, stop, None, settings.task_queue, hooks_only=True)
+
+        async def serve_ports() -> None:
+            await asyncio.gather(serve_console(), serve_hooks())
+
+        await deployed.work(runs, monitor, stop, serve_ports, new_store=new_store)
