@@ -85,7 +85,7 @@ async def _to_tell(client: Client, runtime: Runtime, listed: WorkflowExecution) 
     except (KeyError, LockedError):  # Another codec or key wrote it, so it is another worker's.
         return None
     run = header.run if header else None
-    is_a_run = header or await asyncio.to_thread(runtime.catalog.has, found.workflow_type)
+    is_a_run = header is not None or await asyncio.to_thread(runtime.catalog.has, found.workflow_type)
     if not is_a_run or (run and (run.options.depth or run.options.dry_run)):
         return None
     about = Alert(
