@@ -1,7 +1,9 @@
 """Operators and comparisons. Text that spells a number, as every CSV cell does, counts as that number."""
 
 import operator
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from decimal import Context, Decimal, localcontext
 from typing import Any
 
@@ -12,6 +14,8 @@ from chainstay.templates import quota
 
 REMEDY = "Convert it with `| int` or `| float`, or give its column a type under `columns`"
 _NUMBERS = (int, float, Decimal)
+_LOCAL_DATE = re.compile(r"(?!\d{4}-\d\d-\d\d)(?=.{6,40}$).*(?<!\d)(?:19|20)\d\d(?!\d)")
+"""A quick test for a date such as `31.01.2027`. Those in ISO 8601 are in order as text."""
 _EXACT = Context(prec=100)
 
 
@@ -71,11 +75,15 @@ def equal(left: Any, right: Any) -> bool:
             return bool(spellings.number(text) == other)
         if isinstance(other, bool):
             return spellings.boolean(text) == other
+    if isinstance(left, list) and isinstance(right, list) and left != right:
+        return len(left) == len(right) and all(map(equal, quota.paced(left), right))
     return bool(left == right)
 
 
 def within(item: Any, items: Any) -> bool:
     """As `equal` with any of a list's items, but at the speed of `in` wherever the types allow."""
+    if isinstance(items, Iterator):  # As `map` and `select` give.
+        items = list(quota.paced(items))
     if item in items or not is_list(items):
         return item in items
     kinds = set(map(type, items))
@@ -86,6 +94,18 @@ def within(item: Any, items: Any) -> bool:
     return any(issubclass(kind, str) for kind in kinds) and any(equal(item, each) for each in quota.paced(items))
 
 
+def _as_dates(values: list[Any]) -> list[datetime] | None:
+    """None unless all are dates, and some are written in a way that would put them out of order as text."""
+    if not (all(isinstance(each, str) for each in values) and any(map(_LOCAL_DATE.match, values))):
+        return None
+    moments = []
+    for each in values:
+        if (moment := spellings.moment(each)) is None:
+            return None
+        moments.append(moment.replace(tzinfo=moment.tzinfo or UTC))
+    return moments
+
+
 def _ordering(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], bool]:
     def compare(left: Any, right: Any) -> bool:
         if isinstance(left, str) or isinstance(right, str):
@@ -94,7 +114,7 @@ def _ordering(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], bool]
             if is_number(left) or is_number(right):
                 text = left if isinstance(left, str) else right
                 raise TypeError(f"{shorten(text, 60)!r} is text, not a number. {REMEDY}.")
-        return bool(function(left, right))
+        return bool(function(*(_as_dates([left, right]) or (left, right))))
 
     return compare
 
@@ -129,8 +149,8 @@ TESTS: dict[str, Callable[..., bool]] = {
 
 
 def sort_keys(values: Iterable[Any]) -> list[Any] | None:
-    """The values as numbers, if some are text and all spell one. Otherwise None."""
+    """The values as numbers, if some are text and all spell one, or as dates. Otherwise None."""
     found = list(values)
     if any(isinstance(each, str) for each in found) and all(is_number(v) or spellings.is_number(v) for v in found):
         return [numeric(each) for each in found]
-    return None
+    return _as_dates(found)
