@@ -13,12 +13,15 @@ from chainstay.clients.tables.files import invalid, option
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 _WESTERN = "cp1252"
 _ALIKE = (_WESTERN, "cp1250", "cp1254")
-_LATIN = (*_ALIKE, "cp1257")
-_OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "gb18030", "big5", "cp932", "cp949")
+_RARER = ("iso8859-2", "mac-roman", "cp850", "cp852")
+_LATIN = (*_ALIKE, "cp1257", *_RARER)
+_ALPHABETS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
+_OTHER_SCRIPTS = (*_ALPHABETS, "gb18030", "big5", "cp932", "euc_jis_2004", "cp949")
 # chardet scores by language, and a list of Western names mixes languages, so that code page gets a head start. A few
 # words score near 0.02 in any code page, which is why a factor alone is not enough.
 _HEAD_START, _HEAD_START_BONUS = 1.3, 0.004
 _CLOSE_CALL, _CLOSE_CALL_BONUS = 1.1, 0.005
+_HANDICAP = 0.8
 _LEAST_CONFIDENCE = 0.003
 _UTF8_ACCENT = re.compile(rb"(?<![\x80-\xff])(?:\xc3|\xe2\x80)[\x80-\xbf](?![\x80-\xff])")
 _WIDE_OR_MARKED = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|.{0,31}\0", re.DOTALL)
@@ -64,6 +67,8 @@ def find_encoding(path: Path, given: str | None) -> str:
 
 
 def _score(found: Mapping[str, Any]) -> float:
+    if found["encoding"] in _RARER:
+        return float(found["confidence"] * _HANDICAP)
     # Turkish in Windows-1254 looks like Icelandic in Windows-1252, and is the more common.
     favoured = found["encoding"] == _WESTERN and found["language"] != "is"
     return float(found["confidence"] * _HEAD_START + _HEAD_START_BONUS if favoured else found["confidence"])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date, time, timedelta
 from functools import partial
 from pathlib import Path
@@ -44,9 +45,10 @@ def read(path: Path, sheet: str | None, hidden: str | None, note: Callable[[str]
                     raise invalid(path, message)
                 looks = appearance(path, found.name) if is_zipfile(path) else Appearance()
                 if hidden == "keep":
-                    looks = Appearance(looks.formats)
+                    looks = replace(looks, hidden_rows=set(), hidden_columns=set())
                 elif said := _hidden_note(path, found, looks):
                     note(said)
+                _check_computed(path, found, looks)
                 return partial(_records, path, found, looks)
             raise empty(path) if sheet is None else invalid(path, f"the sheet {sheet!r} is empty. Name another.")
     except (CalamineError, BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
@@ -74,25 +76,62 @@ def _hidden_note(path: Path, sheet: Any, looks: Appearance) -> str | None:
     )
 
 
+def _check_computed(path: Path, sheet: Any, looks: Appearance) -> None:
+    """A program that writes formulas saves no results for them, or a 0 for each."""
+    results = []
+    for number, cells in enumerate(sheet.iter_rows() if looks.formulas else (), 1):
+        start = _first_column(sheet, cells)
+        for column in looks.formulas.get(number, ()) if number not in looks.hidden_rows else ():
+            if column not in looks.hidden_columns:
+                results.append((number, cells[column - start] if 0 <= column - start < len(cells) else ""))
+    only_zeros = looks.never_opened and all(result == 0 for _, result in results)
+    for number, result in results:
+        if result == "" or only_zeros:
+            message = "a formula has no saved result. Open the workbook in a spreadsheet program, and save it."
+            raise invalid(path, message, number)
+
+
 def _first_column(sheet: Any, cells: list[Any]) -> int:
     """Empty columns on the left are not given."""
     return int(sheet.end[1] + 1 - len(cells))
 
 
 def _records(path: Path, sheet: Any, looks: Appearance) -> Iterator[Record]:
-    def line(number: int, cells: list[Any]) -> tuple[int, list[Any]]:
-        values = [_value(cell) for cell in cells]
-        for column, code in looks.formats[number].items() if number in looks.formats else ():
-            at = column - _first_column(sheet, cells)
-            if 0 <= at < len(values) and type(values[at]) is int:
-                values[at] = shown(values[at], code)
-        if looks.hidden_columns:
-            values = [v for at, v in enumerate(values, _first_column(sheet, cells)) if at not in looks.hidden_columns]
-        return number, values
+    return grid.rows(path, grid.filled_lines(_lines(path, sheet, looks)))
 
-    numbered = enumerate(sheet.iter_rows(preserve_errors=True), 1)
-    lines = (line(number, cells) for number, cells in numbered if number not in looks.hidden_rows)
-    return grid.rows(path, grid.filled_lines(lines))
+
+def _lines(path: Path, sheet: Any, looks: Appearance) -> Iterator[tuple[int, list[Any]]]:
+    unreached = sorted(looks.merged, key=lambda each: -each[0].start)
+    spans: dict[int, tuple[range, Any]] = {}
+    for number, cells in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+        values, start = [_value(cell) for cell in cells], _first_column(sheet, cells)
+        for column in looks.formulas.get(number, ()):
+            if 0 <= (at := column - start) < len(values) and type(values[at]) is float:
+                values[at] = _value(float(f"{values[at]:.15g}"))  # Excel shows 1.1 * 3 as 3.3, and saves 17 digits.
+        for column, code in looks.formats[number].items() if number in looks.formats else ():
+            if 0 <= (at := column - start) < len(values) and type(values[at]) is int:
+                values[at] = shown(values[at], code)
+        while unreached and unreached[-1][0].start <= number:
+            rows, column = unreached.pop()
+            if 0 <= (at := column - start) < len(values) and column not in looks.hidden_columns:
+                spans[at] = (rows, values[at])
+        if number in looks.hidden_rows:
+            continue
+        if spans and any(value is not None for value in values):
+            _fill_merged(path, number, values, spans)
+        if looks.hidden_columns:
+            values = [v for at, v in enumerate(values, start) if at not in looks.hidden_columns]
+        yield number, values
+
+
+def _fill_merged(path: Path, number: int, values: list[Any], spans: dict[int, tuple[range, Any]]) -> None:
+    """A cell that spans rows stands beside each of them."""
+    for at, (rows, value) in spans.items():
+        if number in rows[1:]:
+            if type(value) in (int, float):
+                message = f"the merged cell {value} could count once or for each of its rows. Unmerge it."
+                raise invalid(path, message, rows.start)
+            values[at] = value
 
 
 def _value(cell: Any) -> Any:
