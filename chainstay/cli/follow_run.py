@@ -106,6 +106,8 @@ class Follower:
         codes = {code for rows in counts if rows.failed > rows.rejected for code in rows.errors} | (
             {record.error.code} if record.error else set()
         )
+        if record.error and "column" in (record.error.details or ()):  # The message names the option for a new run.
+            return lines
         if codes - _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run:
             lines.append(f"  {command('retry', record.id, *self._again)}  # redoes only what failed")
         if codes & _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run and record.flow != "call":

@@ -8,8 +8,11 @@ from chainstay.flow.step import CallStep
 from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list
 from chainstay.notation import as_in
+from chainstay.templates.render import template, texts, uses_data
 
 MARKERS = ("_success", "_remembered", "_error", "_error_code", "_error_step")
+_ALSO_FALSE = ("0.0", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "nepravda", "ложь")
+"""As a data frame saves it, and a spreadsheet in another language."""
 Cells = dict[str, Any]
 Diverted = Counter[tuple[str, str]]
 """How many values were meant for the first column and went to the second."""
@@ -22,7 +25,9 @@ def as_row(item: Any, column: str = "value") -> Cells:
 def has_failed(item: Any) -> bool:
     """Any spelling of false counts, since a table may have been through a CSV file or a spreadsheet."""
     mark = item.get("_success") if isinstance(item, dict) else None
-    return bool((boolean(mark) if isinstance(mark, str) else mark) == 0)
+    if isinstance(mark, str):
+        return boolean(mark) is False or mark.strip().lower() in _ALSO_FALSE
+    return bool(mark == 0)
 
 
 def untouched(item: Any) -> Cells:
@@ -41,7 +46,7 @@ def merged(item: Any, step: CallStep, value: Any, diverted: Diverted | None = No
     value = as_in(value, row)  # The journal keeps it as plain JSON.
     for field, cell in ({step.into: value} if step.into else as_row(value, step.id)).items():
         if field not in MARKERS and _overwrites(step, field):
-            row[field] = cell
+            row[_column_for(step, field, row)] = cell
             continue
         name = field
         while name in MARKERS or (row.get(name) not in (None, "") and as_text(row[name]) != as_text(cell)):
@@ -52,6 +57,15 @@ def merged(item: Any, step: CallStep, value: Any, diverted: Diverted | None = No
             diverted[field, name] += 1
     row["_success"] = not has_failed(item)
     return row
+
+
+def _column_for(step: CallStep, field: str, row: Cells) -> str:
+    """`row.email` finds the column `Email`, so a value for `email` that is made from it goes back there."""
+    if field in row:
+        return field
+    alike = [name for name in row if name.strip().casefold() == field.casefold() and name not in MARKERS]
+    sources = (text for _, written, _ in step.templates() for _, text in texts(written) if uses_data(text))
+    return alike[0] if len(alike) == 1 and any(("row", field) in template(each).reads for each in sources) else field
 
 
 def _overwrites(step: CallStep, column: str) -> bool:

@@ -21,6 +21,13 @@ def test_set_overwrites():
     assert rows.merged(ROW, step, {"email": None})["email"] is None
 
 
+@pytest.mark.parametrize(("read", "columns"), [("email", ["Email"]), ("Email", ["Email", "email"])])
+def test_set_overwrites_the_column_that_it_read_by_that_name(read, columns):
+    step = SetValues(id="s", values={"email": f"{{{{ row.{read} | lower }}}}"}, for_each="{{ rows }}")
+    row = rows.merged({"Email": "ADA"}, step, {"email": "ada"})
+    assert (list(row), row[columns[-1]]) == ([*columns, "_success"], "ada")
+
+
 def test_merge_diverts_what_differs_and_counts_it():
     diverted = Counter()
     for _ in range(2):
@@ -41,7 +48,7 @@ def test_overwrite_needs_a_merge():
         script(overwrite=True, mode="append")
 
 
-@pytest.mark.parametrize("mark", [False, 0, 0.0, "false", "False", " FALSE ", "0", "no"])
+@pytest.mark.parametrize("mark", [False, 0, 0.0, "false", "False", " FALSE ", "0", "no", "0.0", "FALSCH", "ЛОЖЬ"])
 def test_any_false_marks_a_failed_row(mark):
     assert rows.has_failed({"_success": mark})
 

@@ -13,7 +13,8 @@ from chainstay.clients.tables.files import invalid, option
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 _WESTERN = "cp1252"
 _ALIKE = (_WESTERN, "cp1250", "cp1254")
-_RARER = ("iso8859-2", "mac-roman", "cp850", "cp852")
+_RARER = {"iso8859-2": 0.95, "mac-roman": 0.8, "cp850": 0.8, "cp852": 0.8}
+"""Each with a factor for its score, so that a few words do not make it a rival of the Windows code pages."""
 _LATIN = (*_ALIKE, "cp1257", *_RARER)
 _ALPHABETS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
 _OTHER_SCRIPTS = (*_ALPHABETS, "gb18030", "big5", "cp932", "euc_jis_2004", "cp949")
@@ -21,7 +22,6 @@ _OTHER_SCRIPTS = (*_ALPHABETS, "gb18030", "big5", "cp932", "euc_jis_2004", "cp94
 # words score near 0.02 in any code page, which is why a factor alone is not enough.
 _HEAD_START, _HEAD_START_BONUS = 1.3, 0.004
 _CLOSE_CALL, _CLOSE_CALL_BONUS = 1.1, 0.005
-_HANDICAP = 0.8
 _LEAST_CONFIDENCE = 0.003
 _UTF8_ACCENT = re.compile(rb"(?<![\x80-\xff])(?:\xc3|\xe2\x80)[\x80-\xbf](?![\x80-\xff])")
 _WIDE_OR_MARKED = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|.{0,31}\0", re.DOTALL)
@@ -68,7 +68,7 @@ def find_encoding(path: Path, given: str | None) -> str:
 
 def _score(found: Mapping[str, Any]) -> float:
     if found["encoding"] in _RARER:
-        return float(found["confidence"] * _HANDICAP)
+        return float(found["confidence"] * _RARER[found["encoding"]])
     # Turkish in Windows-1254 looks like Icelandic in Windows-1252, and is the more common.
     favoured = found["encoding"] == _WESTERN and found["language"] != "is"
     return float(found["confidence"] * _HEAD_START + _HEAD_START_BONUS if favoured else found["confidence"])
