@@ -33,9 +33,11 @@ async def mcp_call(batch: Batch) -> BatchResult:
 
 
 async def prepare(step: McpCall, context: CallContext) -> Call:
-    call = await _prepare_tool(step, context)
+    call = await _prepare_tool(step, context, follows_tasks=not step.rows_per_call)
     if step.confirm and call.write:
         look = step.model_copy(update={"tool": step.confirm.tool, "arguments": step.confirm.arguments})
+        if step.rows_per_call:  # It looks for one row at a time.
+            context = context.with_scope(context.scope | {"row": context.scope["chunk"][0]})
         call.confirm = await _prepare_tool(look, context, follows_tasks=False)
         if call.confirm.write:
             raise ChainstayError(
@@ -141,7 +143,7 @@ def _is_empty(step: McpCall, context: CallContext, key: str, value: Any) -> bool
     if isinstance(step.arguments, dict):
         written = step.arguments[key]
         return isinstance(written, str) and uses_data(written)
-    return "row" in context.scope  # A whole row as the arguments: its nulls are empty cells.
+    return bool({"row", "chunk"} & context.scope.keys())  # A whole row as the arguments: its nulls are empty cells.
 
 
 async def _send(

@@ -24,7 +24,8 @@ async def script(batch: Batch) -> BatchResult:
 
 
 async def prepare(step: Script, context: CallContext) -> Call:
-    row = {"row": context.scope["row"]} if "row" in context.scope and step.for_each is not None else {}
+    name = "chunk" if step.rows_per_call else "row"
+    row = {name: context.scope[name]} if name in context.scope and not context.batch.part else {}
     variables = row | await context.render(step.variables)
 
     async def send() -> dict[str, Any]:

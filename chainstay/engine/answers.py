@@ -42,8 +42,8 @@ class DoubtfulAnswerError(UnprovenError):
     """A write was answered, but it cannot be told whether the answer is a success."""
 
 
-def _rule_for(step: Step, call: Call | None, output: Any) -> str | bool | None:
-    """The `fail_when` that applies. With none, it raises if a write's answer plainly reads as an error."""
+def refuse_plain_error(step: Step, call: Call | None, output: Any) -> str | bool | None:
+    """Raises if a write's answer plainly reads as an error. Not if a `fail_when` applies, which it gives instead."""
     rule = step.fail_when if isinstance(step, CallStep) else None
     if rule is not None or call is None or not call.may_hide_errors:
         return rule
@@ -58,7 +58,7 @@ def _rule_for(step: Step, call: Call | None, output: Any) -> str | bool | None:
 
 async def check_answer(step: Step, call: Call | None, output: Any, context: CallContext) -> None:
     """Raises unless the answer is a success."""
-    rule = _rule_for(step, call, output)
+    rule = refuse_plain_error(step, call, output)
     read = call if call and call.may_hide_errors and not call.write else None
     if rule is None and read and _reads_as_error(step, read, output):
         _check_rate_limit(text_of(step, output))

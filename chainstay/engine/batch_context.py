@@ -114,6 +114,10 @@ class BatchContext:
             raise BatchOverError
         await asyncio.sleep(min(seconds, _POLL_SECONDS))
 
+    async def stay_on_this_worker(self) -> None:
+        """For a question or a task that only this worker's session can follow up."""
+        self.batch.session_worker = self.batch.session_worker or await self.runtime.sessions.offer()
+
     async def flush(self) -> None:
         await self.redacted.save()
         await self.journal.flush()

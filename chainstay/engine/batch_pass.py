@@ -41,7 +41,7 @@ class BatchPass:
         busy = time.process_time()
         source = await self._source()
         await self._end_jobs(source)
-        preview, done = self._pipeline.preview, {}
+        preview, done = self._pipeline.gate.preview, {}
         if source is not None:
             if isinstance(checked := await self._check(source), BatchResult):
                 return checked
@@ -94,7 +94,7 @@ class BatchPass:
             return known
         check = RowScheduler(self._shared, self._pipeline, source, {}, checking=True)
         await check.run()
-        preview = self._pipeline.preview.model_copy(
+        preview = self._pipeline.gate.preview.model_copy(
             update={"rows": len(source), "invalid": check.failures, "problems": check.problems}
         )
         if check.halt or (check.failure and not self._step.continue_on_error):
@@ -134,7 +134,7 @@ class BatchPass:
             age=None if self._journal.has_added else _age(entry),
             usage=total.usage,
             rows=Counts(**entry["inner_rows"]) if "inner_rows" in entry else None,
-            preview=self._pipeline.preview if entry.get("withheld") else None,
+            preview=self._pipeline.gate.preview if entry.get("withheld") else None,
             notes=notes,
         )
 

@@ -229,6 +229,20 @@ class ResendRules:
         await self._settle(entry, record["output"])
         return True
 
+    async def give_way(self, entry: Entry, record: KeyRecord | None) -> bool | None:
+        """None unless another call holds its `once` key. Then it waits, or is in doubt, and says which."""
+        dry = self._batch.run.options.dry_run
+        held = None if dry else await self._once.in_the_way(entry, record, may_resend=entry.get("resend", False))
+        if held is None:
+            return None
+        entry.pop("due", None)
+        if held.doubt:
+            entry["lands_by"] = held.lands_by
+            self.in_doubt(entry, "connection", held.doubt, crashed=True)
+        elif held.ask_again_in:
+            entry["due"] = self._shared.now() + held.ask_again_in
+        return bool(held.doubt)
+
     def _is_overdue(self, entry: Entry) -> bool:
         return entry["deadline"] is not None and self._shared.now() >= entry["deadline"]
 

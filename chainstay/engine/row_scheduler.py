@@ -68,6 +68,10 @@ class RowScheduler:
         self._checking = checking
         self._first_only = source is not None and self._step.first_only
         self._lanes = 1 if source is None or self._first_only else self._step.concurrency
+        self._chunk = 0 if source is None else self._step.rows_per_call or 0
+        self._filling = asyncio.Lock()
+        self._room = 1 if self._first_only else _MOST_BACKING_OFF + self._lanes * self._chunk
+        """No new row starts while this many are backing off."""
         self._unopened = deque(
             number for number in range(1 if source is None else len(source.pages)) if number not in done
         )
@@ -128,13 +132,8 @@ class RowScheduler:
     async def _lane(self) -> None:
         """Whatever stops one lane lets the calls of the others finish, or their writes would be left in doubt."""
         try:
-            while row := await self._take():
-                await self._advance(row)
-                if self._place(row):
-                    page = self._open[row.page]
-                    page.left -= 1
-                    if not page.left:
-                        await self._close(row.page)
+            while await (self._call_chunk() if self._chunk and not self._checking else self._call_row()):
+                pass
             return
         except BatchInterruptError as interrupt:
             self.interrupted = self.interrupted if interrupt.result == BatchResult() else interrupt.result
@@ -143,6 +142,42 @@ class RowScheduler:
         except NOT_THE_CALLS_FAULT as error:
             self._fault = self._fault or error
         self.cut_short = True
+
+    async def _call_row(self) -> bool:
+        """False if there is none left for this lane."""
+        if row := await self._take():
+            await self._advance(row)
+            await self._count(row)
+        return row is not None
+
+    async def _call_chunk(self) -> bool:
+        """One lane at a time fills its chunk, so that a chunk's rows follow each other in the table."""
+        chunk: list[TableRow] = []
+        async with self._filling:
+            while len(chunk) < self._chunk and (not chunk or self._has_row_at_hand()) and (row := await self._take()):
+                if not chunk and row.entry["state"] in ("sending", "confirming") and row.entry["unsafe"]:
+                    break  # `confirm` looks for it, which need not hold up the other lanes.
+                await self._advance(row)
+                await self._count(row) if not row.ready else chunk.append(row)
+        if row and not chunk:
+            await self._advance(row)
+            await self._count(row)
+        if chunk and not self.cut_short:
+            await self._pipeline.send_chunk(chunk)
+            for each in chunk:
+                await self._count(each)
+        return bool(row or chunk) and not self.cut_short
+
+    def _has_row_at_hand(self) -> bool:
+        is_due = self._backing_off and self._backing_off[0][0] <= self._shared.now()
+        return bool(is_due or ((self._queue or self._unopened) and len(self._backing_off) < self._room))
+
+    async def _count(self, row: TableRow) -> None:
+        if self._place(row):
+            page = self._open[row.page]
+            page.left -= 1
+            if not page.left:
+                await self._close(row.page)
 
     async def _advance(self, row: TableRow) -> None:
         if self._source is None:
@@ -180,8 +215,7 @@ class RowScheduler:
             delay = self._backing_off[0][0] - self._shared.now() if self._backing_off else 0
             if self._backing_off and delay <= 0:
                 return heapq.heappop(self._backing_off)[2]
-            room = 1 if self._first_only else _MOST_BACKING_OFF
-            if len(self._backing_off) < room and (self._queue or self._unopened or self._opening.locked()):
+            if len(self._backing_off) < self._room and (self._queue or self._unopened or self._opening.locked()):
                 if self._queue:
                     return self._queue.popleft()
                 await self._open_next()
@@ -266,8 +300,8 @@ class RowScheduler:
             self.halt = Failure(**error)  # The whole column can be read in two ways, so it is refused once.
         unreachable = error["code"] in ("auth", "connection")
         self._streak = self._streak + 1 if unreachable else 0
-        if self._streak >= BREAKER:
-            message = f"{BREAKER} rows in a row failed, so the rest were not tried. The last: {error['message']}"
+        if self._streak >= BREAKER * (self._chunk or 1):
+            message = f"{self._streak:,} rows in a row failed, so the rest were not tried. The last: {error['message']}"
             self.halt = Failure(code=error["code"], message=message)
         # The check goes on past a bad row, to report them together.
         enough = not self._checking or unreachable or self.failures >= _PROBLEMS_SOUGHT

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,10 @@ class TableRow:
     page: int
     entry: Entry
     item: Any = MISSING
+    key: KeyRecord | None = None
+    """What its `once` key held when it was last read."""
+    ready: bool = False
+    """Under `rows_per_call`, it has passed the gate and waits for its chunk to be sent."""
 
 
 class Sender:
@@ -50,35 +55,38 @@ class Sender:
         shared = self._shared
         return shared.runtime.concurrency.turn(call.connection, shared.step, shared.idle, write=call.write)
 
-    async def clear(self, row: TableRow, call: Call, key: KeyRecord | None) -> bool:
+    async def clear(self, call: Call, rows: Sequence[TableRow] = ()) -> bool:
         """True if the call may leave at once. If not, it is prepared again, since something has changed meanwhile.
 
-        `key` is what its `once` key held when it was last read.
+        A write is first entered in the journal, for each of the rows that it is made for.
         """
-        entry, shared = row.entry, self._shared
+        shared = self._shared
         if not await self.wait_turn(call):
             return False
         if not call.write:
             return not call.connection or await self._limits.depart(call.connection)
-        entry["at"] = time.time()
-        answered_by = entry["at"] + (self.timeout(call) or _UNTIMED_SECONDS) + self._leeway
-        entry["lands_by"] = ANY_TIME if call.may_be_task else answered_by
-        move(entry, "announce")
-        shared.journal.add(row.page, entry)
-        cleared = False
+        at = time.time()
+        answered_by = at + (self.timeout(call) or _UNTIMED_SECONDS) + self._leeway
+        for row in rows:
+            row.entry.update({"at": at, "lands_by": ANY_TIME if call.may_be_task else answered_by})
+            move(row.entry, "announce")
+            shared.journal.add(row.page, row.entry)
+        keyed, cleared = [row for row in rows if "once" in row.entry and row.entry["unsafe"]], False
         try:
             await shared.journal.commit()
+            claims = (self._once.claim(row.entry, row.key, answered_by) for row in keyed)
             cleared = (
-                ("once" not in entry or not entry["unsafe"] or await self._once.claim(entry, key, answered_by))
+                (not keyed or all(await asyncio.gather(*claims)))
                 and (not call.connection or await self._limits.depart(call.connection))
-                and self._is_on_time(entry, call)
+                and self._is_on_time(at, call)
             )
         finally:
-            if not cleared:
-                move(entry, "prove_unsent")
-                shared.journal.add(row.page, entry)
-        if not cleared and key is None:
-            await self._once.release(entry)
+            for row in () if cleared else rows:
+                move(row.entry, "prove_unsent")
+                shared.journal.add(row.page, row.entry)
+        for row in () if cleared else rows:
+            if row.key is None:
+                await self._once.release(row.entry)
         return cleared
 
     async def wait_turn(self, call: Call) -> bool:
@@ -124,9 +132,9 @@ class Sender:
                 record_call(call.request["connection"], call.request["tool"], time.monotonic() - began, code)
         return output
 
-    def _is_on_time(self, entry: Entry, call: Call) -> bool:
-        took = time.time() - entry["at"]
-        if self._shared.runtime.stalls.last_stall() > entry["at"]:
+    def _is_on_time(self, entered_at: float, call: Call) -> bool:
+        took = time.time() - entered_at
+        if self._shared.runtime.stalls.last_stall() > entered_at:
             return False
         if call.confirm and took > self._leeway:
             self._leeway = 2 * took  # The store is slow.

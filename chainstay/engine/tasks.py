@@ -143,7 +143,7 @@ class Tasks:
             connection=call.connection,
         )
         async with self._sender.place(look):
-            if not await self._sender.clear(row, look, None):
+            if not await self._sender.clear(look):
                 return None
             polled: Polled = await self._sender.send(look, time.time())
         return polled
@@ -214,8 +214,8 @@ class Tasks:
     async def _follow(self, entry: Entry) -> None:
         """Keeps the run on the worker whose session holds the task, and lets a cancel find it."""
         batch, runtime = self._shared.batch, self._shared.runtime
-        if entry["task"]["live"] and not batch.session_worker:
-            batch.session_worker = await runtime.sessions.offer()
+        if entry["task"]["live"]:
+            await self._shared.stay_on_this_worker()
         if not self._marked:
             self._marked = True
             await runtime.blobs.put(self._marker(), dumps(batch), sync=False)

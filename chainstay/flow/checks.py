@@ -132,8 +132,10 @@ def _check_templates(
 def _check_read(read: tuple[str, ...], names: Collection[str], flow: Flow | None, before: Collection[str]) -> str:
     name = read[0]
     if name not in names:
-        needs = {"row": "`for_each`", "previous": "`repeat`", "error": "`catches`"}.get(name)
-        remedy = f"It is seen by the calls of a step with {needs}." if needs else suggest(name, names, "names")
+        if name == "row" and "chunk" in names:
+            return "under `rows_per_call` a call is for several rows, and sees their list as `chunk` in place of `row`."
+        needs = {"row": "for_each", "chunk": "rows_per_call", "previous": "repeat", "error": "catches"}.get(name)
+        remedy = f"It is seen by the calls of a step with `{needs}`." if needs else suggest(name, names, "names")
         return f"there is nothing named {name!r} here. {remedy}"
     if flow is None or len(read) < 2:
         return ""

@@ -13,7 +13,10 @@ from chainstay.flow.fields import Condition, Duration, Names, Spec, Text
 Effect = Literal["none", "tools", "any"]
 TABLE_OUTPUTS = ("rows", "succeeded", "failed", "skipped", "remembered")
 """The keys of the output of a step with `for_each`."""
-_ROW_FIELDS = {"concurrency", "where", "mode", "into", "overwrite", "first_only", "include_failed"}
+_ROW_FIELDS = {
+    *("concurrency", "where", "keep", "rows_per_call"),
+    *("mode", "into", "overwrite", "first_only", "include_failed"),
+}
 
 
 class Retry(Spec):
@@ -170,6 +173,10 @@ class CallStep(Step):
     """Calls in flight."""
     where: Condition = True
     """Rows that do not match are kept, uncalled, and counted as skipped."""
+    keep: Condition = True
+    """Like `where`, but rows that do not match leave the table."""
+    rows_per_call: int | None = Field(default=None, ge=1, le=limits.CHUNK_ROWS)
+    """One call for up to this many rows, seen as `chunk`. A list as long as the chunk is dealt out to its rows."""
     select: str | None = None
     """A dot path into the call's value."""
     mode: Literal["merge", "replace", "append"] = "merge"
@@ -196,6 +203,8 @@ class CallStep(Step):
         stray = self.model_fields_set & _ROW_FIELDS
         if stray and self.for_each is None:
             raise ValueError(f"`{min(stray)}` has no effect without `for_each`")
+        if self.rows_per_call and (other := "first_only" * self.first_only or "repeat" * bool(self.repeat)):
+            raise ValueError(f"`rows_per_call` cannot be used with `{other}`")
         if "overwrite" in stray and self.mode != "merge":
             raise ValueError(f"`overwrite` has no effect under `mode: {self.mode}`")
         return self
@@ -210,10 +219,12 @@ class CallStep(Step):
         row = ("row",) if self.for_each is not None else ()
         yield "for_each", self.for_each, ()
         yield "where", self.where, row
+        yield "keep", self.keep, row
         yield "once", self.once, row
-        yield "fail_when", self.fail_when, (*self.call_names(), "result", "text")
+        yield "fail_when", self.fail_when, (*row, *self.call_names(), "result", "text")
         if self.repeat:
             yield "repeat", {"until": self.repeat.until}, (*self.call_names(), "result", "output")
 
     def call_names(self) -> tuple[str, ...]:
-        return (*(["row"] if self.for_each is not None else []), *(["previous"] if self.repeat else []))
+        rows = [] if self.for_each is None else ["chunk" if self.rows_per_call else "row"]
+        return (*rows, *(["previous"] if self.repeat else []))

@@ -67,6 +67,7 @@ class Agent(ClaudeStep):
     activity = "chainstay.agent"
     outputs = ("text", "data", "events", "raw", "tool_calls", "usage", "cost_usd", "model", "stop_reason")
     default_timeout = 600
+    refused = ("rows_per_call",)
     verbatim = ("tools", "output_schema")
     standalone = (
         *("prompt", "system", "connections", "model", "max_tokens", "max_steps"),

@@ -18,7 +18,7 @@ class Approval(CallStep):
     instant = True
     outputs = ("approved", "by", "reason")
     verbatim = ("notify", "edit")
-    refused = ("select", "mode", "into", "overwrite", "first_only", "once", "fail_when", "repeat")
+    refused = ("select", "mode", "into", "overwrite", "first_only", "once", "fail_when", "repeat", "rows_per_call")
 
     type: Literal["approval"] = "approval"
     message: Text

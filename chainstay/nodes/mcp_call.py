@@ -44,5 +44,6 @@ class McpCall(McpStep):
     def templates(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
         yield from super().templates()
         if self.confirm:
-            yield "confirm", self.confirm.model_dump(exclude={"found"}), self.call_names()
-            yield "confirm", {"found": self.confirm.found}, (*self.call_names(), "result", "text")
+            names = (*self.call_names(), *["row"] * bool(self.rows_per_call))  # It looks for one row at a time.
+            yield "confirm", self.confirm.model_dump(exclude={"found"}), names
+            yield "confirm", {"found": self.confirm.found}, (*names, "result", "text")

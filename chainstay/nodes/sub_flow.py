@@ -11,6 +11,7 @@ class SubFlow(CallStep):
     outputs = ("result",)
     instant = True
     verbatim = ("flow",)
+    refused = ("rows_per_call",)
 
     type: Literal["flow"] = "flow"
     flow: str

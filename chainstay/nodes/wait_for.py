@@ -11,7 +11,7 @@ class WaitFor(CallStep):
     effect = "none"
     instant = True
     outputs = ("result",)
-    refused = ("once", "repeat")
+    refused = ("once", "repeat", "rows_per_call")
 
     type: Literal["wait_for"] = "wait_for"
     event: Text

@@ -70,6 +70,8 @@ class Counts(Message):
     succeeded: int = 0
     failed: int = 0
     skipped: int = 0
+    dropped: int = 0
+    """How many of the skipped rows did not match `keep`, and left the table."""
     remembered: int = 0
     """How many of the successes came from `once`, with no call."""
     rejected: int = 0
@@ -81,7 +83,7 @@ class Counts(Message):
     first_error: str = ""
 
     def __add__(self, other: "Counts") -> "Counts":
-        numbers = ("succeeded", "failed", "skipped", "remembered", "rejected", "failed_inside")
+        numbers = ("succeeded", "failed", "skipped", "dropped", "remembered", "rejected", "failed_inside")
         return Counts(
             **{name: getattr(self, name) + getattr(other, name) for name in numbers},
             errors=add_counts(self.errors, other.errors),

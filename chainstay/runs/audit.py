@@ -94,6 +94,7 @@ def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
         "arguments": request.get("arguments"),
         "outcome": "remembered" if entry.get("remembered") else "withheld" if entry.get("withheld") else outcome,
         "error": error.get("message"),
+        "chunk": dict(zip(("id", "rows"), entry["chunk"], strict=True)) if "chunk" in entry else None,
         "confirmed": "confirmed" in entry,
         "attempts": entry.get("attempts", 0),
         "time": _time(entry.get("at", about["at"])),

@@ -104,6 +104,10 @@ class Entry(TypedDict, total=False):
     """The write happened, although the step could not use its result."""
     covered: bool
     """Under `first_only`, the outcome is that of another row's call."""
+    dropped: bool
+    """It did not match `keep`, and so leaves the table."""
+    chunk: tuple[str, int]
+    """Under `rows_per_call`, the name of the call that it was sent in, and how many rows that had."""
     partial: bool
     """Something inside the job failed."""
     inner_rows: dict[str, Any]

@@ -69,6 +69,7 @@ def tally(entries: Iterable[Entry]) -> Tally:
             succeeded=succeeded - len(rejections),
             failed=len(failures),
             skipped=len(settled) - succeeded - len(failures),
+            dropped=sum("dropped" in entry for entry in settled),
             remembered=sum(entry["state"] == "ok" and "remembered" in entry for entry in settled),
         ),
         attempts=sum(entry.get("attempts", 0) for entry in settled),
@@ -131,7 +132,7 @@ def shape(
         elif state in SETTLED and "error" in entry:
             kept.append(rows.failed(item, step.id, entry["error"]["code"], entry["error"]["message"]))
         elif state == "skipped":
-            kept.append(rows.untouched(item))
+            kept += [] if "dropped" in entry else [rows.untouched(item)]
         elif state in ("sending", "working", "doubt", "confirming"):
             kept.append(rows.failed(item, step.id, "outcome_unknown", "It was sent, and no answer is recorded."))
         else:
@@ -146,7 +147,8 @@ def write_page(values: Values, step: CallStep, items: list[Any], entries: list[E
 
 
 def join_pages(values: Values, source: Table, pages: list[DonePage]) -> Table:
-    columns: list[tuple[list[Page], list[str]]] = [] if len(source) else [([], source.columns)]
+    has_rows = any(page.kept[0] or page.added[0] or not page.tally.counts.dropped for page in pages)
+    columns: list[tuple[list[Page], list[str]]] = [] if has_rows else [([], source.columns)]
     return values.join([*columns, *(page.kept for page in pages), *(page.added for page in pages)])
 
 

@@ -39,6 +39,7 @@ TOOLS = {
     "ask": (WRITE, {"id?": "integer"}),
     "spawn": (WRITE, {}),
     "was_created": (READ, {"id": "integer"}),
+    "create_many": (WRITE, {"ids": "array", "answer?": "object"}),
 }
 PAGE = 10
 QUESTION = {
@@ -67,8 +68,9 @@ def record(event, **fields):
 def was_created(number):
     """By the ledger, which outlasts this process and is shared with others."""
     lines = (options.directory / "ledger.jsonl").read_bytes().splitlines()
-    calls = (json.loads(line) for line in lines if b'"id": %d' % number in line and b'create"' in line)
-    return any(each["event"] == "call" and each["arguments"]["id"] == number for each in calls)
+    calls = (json.loads(line) for line in lines if b"%d" % number in line and b"create" in line)
+    made = (each["arguments"] for each in calls if each["event"] == "call" and each["tool"] != "was_created")
+    return any(number in each.get("ids", [each.get("id")]) for each in made)
 
 
 def faults(kind):
@@ -172,6 +174,8 @@ async def run(ctx, params, arguments, session):
             return data({"count": counts[session]})
         case "was_created":
             return data({"exists": was_created(arguments["id"])})
+        case "create_many":
+            return data(arguments.get("answer") or {"made": [{"record": f"r{each}"} for each in arguments["ids"]]})
         case "ask":
             return await ask(ctx, params, arguments)
         case "spawn":  # Two grandchildren that ignore SIGTERM, one of them outside the process group.

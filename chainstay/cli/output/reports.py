@@ -128,6 +128,7 @@ def _describe(line: dict[str, Any]) -> str:
         parts = [
             call,
             line["outcome"],
+            f"in one call for {counted(line['chunk']['rows'], 'row')}" if line["chunk"] else "",
             "found by `confirm`" * line["confirmed"],
             attempts,
             decided,

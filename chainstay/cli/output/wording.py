@@ -150,7 +150,8 @@ def _rows(rows: Counts) -> str:
     others = [f"{count:,} {how}" for how, count in (("failed", rows.failed), ("skipped", rows.skipped)) if count]
     remembered = f" ({rows.remembered:,} remembered by `once`, with no call)" if rows.remembered else ""
     inside = [f"{rows.failed_inside:,} of those inside sub-flows"] if rows.failed_inside else []
-    return ", ".join([f"{counted(rows.succeeded, 'row')} succeeded{remembered}", *others[:1], *inside, *others[1:]])
+    said = ", ".join([f"{counted(rows.succeeded, 'row')} succeeded{remembered}", *others[:1], *inside, *others[1:]])
+    return said + f" ({rows.dropped:,} left out by `keep`)" * bool(rows.dropped)
 
 
 def _causes(rows: Counts) -> str:
