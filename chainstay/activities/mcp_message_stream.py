@@ -31,6 +31,12 @@ async def mcp_message_stream(batch: Batch) -> BatchResult:
 async def prepare(step: McpMessage, context: CallContext) -> Call:
     if step.via == "worker" or (step.via is None and step.connections):
         return await agent.prepare(step, context)
+    if caps := context.batch.run.caps:  # Within one request, the connector may read any amount of tool results.
+        if step.via == "connector":
+            message = "What a request to the connector costs has no bound, so `max_cost` needs `via: worker`."
+            raise ChainstayError("blocked", message, details=caps[-1].as_details())
+        context.note("Under `max_cost` the worker calls the servers, since the connector's cost has no bound.")
+        return await agent.prepare(step, context)
     prompt = await render_prompt(step, context)
     account = await find_account(step, context)
     servers = [(server, await server.resolved(context)) for server in await find_servers(step, context)]

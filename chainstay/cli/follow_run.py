@@ -108,6 +108,8 @@ class Follower:
         )
         if record.error and "column" in (record.error.details or ()):  # The message names the option for a new run.
             return lines
+        if view.run and record.error and "cap" in (record.error.details or ()):
+            return [*lines, f"  {command('retry', record.id, '--reload', *self._again)}  # once `max_cost` allows it"]
         if codes - _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run:
             lines.append(f"  {command('retry', record.id, *self._again)}  # redoes only what failed")
         if codes & _FIXED_BY_AN_EDIT and view.run and not view.run.options.dry_run and record.flow != "call":

@@ -114,7 +114,7 @@ class BatchPass:
     def _single_outcome(self, scheduler: RowScheduler) -> Outcome | None:
         entry = scheduler.first
         if scheduler.halt:
-            return Outcome(error=scheduler.halt, halt=True)
+            return Outcome(error=scheduler.halt, halt=True, usage=scheduler.tally.usage, wrote=scheduler.tally.wrote)
         if entry is None or entry["state"] not in SETTLED:
             return None
         total = result_pages.tally([entry])

@@ -118,6 +118,11 @@ class CallContext:
         return self._shared.batch
 
     @property
+    def shared(self) -> BatchContext:
+        """For the engine's own use."""
+        return self._shared
+
+    @property
     def in_table(self) -> bool:
         return self._shared.table
 

@@ -20,6 +20,7 @@ async def first_state(runtime: Runtime, launch: Launch) -> State:
     flow = recorded.flow
     recorded.plan = recorded.plan or await asyncio.to_thread(_plan, runtime, flow)
     run.inboxes = list(dict.fromkeys([run.journal, *run.inboxes]))
+    run.take_cap(flow.max_cost)
     run.callback_url = await callback_url(runtime, run) if ("run", "callback_url") in recorded.names_used else None
     has_state = flow.remember or any(name == "state" for name, _ in recorded.names_used)
     budgets = [each for each in (flow.max_total_tokens, launch.tokens_left) if each is not None]

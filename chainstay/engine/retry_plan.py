@@ -16,7 +16,7 @@ from chainstay.nodes.mcp_call import McpCall
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.protocol.batch import Outcome
 from chainstay.protocol.messages import Launch, Options, Run, launch_key, state_key
-from chainstay.protocol.record import Failure
+from chainstay.protocol.record import COST, Failure
 from chainstay.protocol.state import Planned, Progress, State, StepState, catcher_unit
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.journal import PAGE, check_mark, read_page
@@ -47,6 +47,8 @@ async def carry_on(runtime: Runtime, state: State) -> None:
                 await check_mark(runtime.blobs, step.mark)
         state.wrote = old.wrote
         state.usage = {} if run.options.depth else old.usage
+        if run.caps and not run.options.depth:
+            await runtime.spending(run.caps[0].folder).update(lambda spending: spending.include(old.usage.get(COST, 0)))
         if (old.input, old.rows) == (state.input, state.rows):
             kept = kept_steps(old.steps, await runtime.definitions.of(old.run), now, run.options)
             state.steps = {step.id: old.steps[step.id] for step in state.plan if step.id in kept}

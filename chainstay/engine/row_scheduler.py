@@ -298,6 +298,8 @@ class RowScheduler:
         del self._problems[_PROBLEMS_SHOWN:]
         if self._checking and "column" in error.get("details", ()) and error["code"] != "tool_error":
             self.halt = Failure(**error)  # The whole column can be read in two ways, so it is refused once.
+        if self._shared.batch.run.is_stopped_by(error.get("details")):
+            self.halt = Failure(**error)
         unreachable = error["code"] in ("auth", "connection")
         self._streak = self._streak + 1 if unreachable else 0
         if self._streak >= BREAKER * (self._chunk or 1):
@@ -311,7 +313,7 @@ class RowScheduler:
         shared, entries = self._shared, [row.entry for row in self._open[number].rows]
         finished = self._source is not None and not self._checking and all(each["state"] in SETTLED for each in entries)
         # A page that stops the step stays open, so that the pass after a crash stops at it too.
-        if finished and (self._step.continue_on_error or not self.failure):
+        if finished and not self.halt and (self._step.continue_on_error or not self.failure):
             await shared.journal.commit()
             items = [row.item for row in self._open[number].rows]
             done = await asyncio.to_thread(result_pages.write_page, shared.values, self._step, items, entries)

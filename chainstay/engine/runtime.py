@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from cachetools import LRUCache
+
 from chainstay.connections.concurrency import Concurrency
 from chainstay.connections.pause import Pauses
 from chainstay.connections.rate_limit import RateLimits
@@ -21,6 +23,7 @@ from chainstay.protocol.messages import Run, Value
 from chainstay.secrets.vault import Secrets
 from chainstay.settings import Settings
 from chainstay.storage.blobs import Blobs
+from chainstay.storage.spending import SpendingLog
 from chainstay.storage.values import Values
 from chainstay.templates.sandbox import ENVIRONMENT
 
@@ -55,12 +58,16 @@ class Runtime:
         self.longest_retry_delay = 60.0
         """Temporal's retry of the activity waits out a single call's back-off up to this long, and a timer beyond."""
         self._clients: dict[Any, Any] = {}
+        self._spending: LRUCache[str, SpendingLog] = LRUCache(1000)
 
     def client(self, kind: Callable[[], C]) -> C:
         """The worker's one client of this kind, made when first needed and closed with the worker."""
         if kind not in self._clients:
             self._clients[kind] = kind()
         return self._clients[kind]  # type: ignore[no-any-return]
+
+    def spending(self, folder: str) -> SpendingLog:
+        return self._spending.setdefault(folder, SpendingLog(self.blobs, folder))
 
     def values(self, run: Run) -> Values:
         return Values(self.blobs, run.journal)

@@ -41,6 +41,8 @@ class Flow(Connections):
     """Values for the next run to see as `state.NAME`. They are stored when a run completes with no failure."""
     max_total_tokens: int | None = Field(default=None, ge=1)
     """A run that uses more of Claude's tokens than this is stopped."""
+    max_cost: float | None = Field(default=None, gt=0, le=1e9, allow_inf_nan=False, strict=True)
+    """In dollars, at list prices. The run is stopped before a request to Claude that could take it past this."""
     origin: SkipJsonSchema[Origin | None] = None
 
     @field_validator("webhook", mode="before")

@@ -32,6 +32,13 @@ class NeedsMoreTimeError(BatchInterruptError):
         super().__init__(BatchResult(needs_seconds=seconds))
 
 
+class NeedsMoneyError(BatchInterruptError):
+    """`max_cost` has no room until a message batch ends. The older the run, the less often it looks."""
+
+    def __init__(self, age: float) -> None:
+        super().__init__(BatchResult(wake_in=min(max(age / 5, 0.5), 120)))
+
+
 class NeedsLoginError(BatchInterruptError):
     """A person must log in first."""
 

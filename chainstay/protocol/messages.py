@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from chainstay.json_values import digest
 from chainstay.protocol.record import Message, Record, StepRecord, Wait
 
 FORMAT = 2
@@ -42,6 +43,20 @@ class Options(Message):
     """Where `chainstay run` found things, for the commands that carry it on."""
 
 
+class Cap(Message):
+    """The `max_cost` of a run or of one sub-flow of it."""
+
+    flow: str
+    dollars: float
+    folder: str
+    """Where its spending is stored."""
+    generation: int
+
+    def as_details(self) -> dict[str, Any]:
+        """Marks the failure of a call that the cap has stopped."""
+        return {"cap": self.folder}
+
+
 class Run(Message):
     """A run's identity, and where its data is in the blob store."""
 
@@ -64,6 +79,18 @@ class Run(Message):
     started_at: str = ""
     scheduled_at: str | None = None
     options: Options = Field(default_factory=Options)
+    caps: list[Cap] = []
+    """Its own `max_cost` and those of the runs around it, innermost first."""
+
+    def is_stopped_by(self, details: dict[str, Any] | None) -> bool:
+        """Whether a failure is that of one of its caps, which no flow may go on from."""
+        return any(details == cap.as_details() for cap in self.caps)
+
+    def take_cap(self, dollars: float | None) -> None:
+        """Sets its own `max_cost`, in place of that of an earlier generation."""
+        folder = f"{self.root}/spending/{digest(self.journal.encode())[:20]}"
+        own = [Cap(flow=self.flow, dollars=dollars, folder=folder, generation=self.generation)] if dollars else []
+        self.caps = [*own, *(cap for cap in self.caps if cap.folder != folder)]
 
 
 class Launch(Message):

@@ -99,6 +99,9 @@ class GraphWalk:
             )
             state.output, state.labels, state.open = output, ["failure"], True
             outcome = Outcome(value=output)
+        elif run.state.run.is_stopped_by(failure.details):
+            run.stop(failure)
+            raise StoppedError
         else:
             outcome = await self._catch(step, key, failure) or outcome
         if not outcome.skipped:

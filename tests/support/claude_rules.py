@@ -102,6 +102,7 @@ def check_size(body, window=None):
         tokens += plain // 3 + len(text.encode()) - plain
     window = window or (200_000 if body["model"].endswith("4-5") else 1_000_000)
     need(tokens <= window, f"prompt is too long: {tokens} tokens > {window} maximum")
+    return tokens
 
 
 def _picture(source):

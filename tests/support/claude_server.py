@@ -23,6 +23,7 @@ order, streamed if the request asks for that:
     CUT, EARLY_END, error_event(kind), hold(event)     faults
 
 `reply` also takes `stop` ("max_tokens", "pause_turn", "refusal"...), `delay` and `usage` (10 tokens in, 5 out).
+One with more output than the request's `max_tokens` is cut off there. `claude.dollars` is the bill for all that began.
 
 The connector takes only https URLs, so `routes={"https://crm.example/mcp": ledger.url}` says where each really is; any
 other is unreachable. `models` adds custom ids to the current ones, and `window` sets their context window in tokens.
@@ -35,12 +36,13 @@ import re
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from chainstay import exact_json
 from tests.support.claude_connector import Connector
-from tests.support.claude_rules import Rejected, check_request, need, signature, transcript
-from tests.support.claude_script import Fault, Status, reply
+from tests.support.claude_rules import Rejected, check_request, check_size, need, signature, transcript
+from tests.support.claude_script import Fault, Status, Turn, reply
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -57,6 +59,7 @@ class FakeClaude:
     def __init__(self, script, *, routes=None, api_key="made-up-key", models=(), window=None):
         self.api_key, self.models, self.routes, self.window = api_key, models, routes or {}, window
         self.requests, self.headers, self.rejections = [], [], []
+        self.billed, self.counted = [], []
         self.paused, self.thought_before = [], {}
         self.ids = itertools.count(1)
         self.closing = threading.Event()
@@ -102,7 +105,17 @@ class FakeClaude:
                 answer = answer(body)
         except Exception as error:
             raise Rejected(f"the stand-in's script failed: {error!r}") from error
-        return reply(answer) if isinstance(answer, str) else answer
+        answer = reply(answer) if isinstance(answer, str) else answer
+        if isinstance(answer, Turn) and answer.usage["output_tokens"] > body["max_tokens"]:
+            return replace(answer, stop="max_tokens", usage=answer.usage | {"output_tokens": body["max_tokens"]})
+        return answer
+
+    @property
+    def dollars(self):
+        """At Sonnet 5.6's rates for plain input and output."""
+        return (
+            sum(share * (2 * usage["input_tokens"] + 10 * usage["output_tokens"]) for usage, share in self.billed) / 1e6
+        )
 
 
 class _Server(ThreadingHTTPServer):
@@ -126,6 +139,10 @@ class _Handler(BaseHTTPRequestHandler):
         size = int(self.headers["content-length"])
         self.body = exact_json.decode(self.rfile.read(size).decode())
         try:
+            if self.path == "/v1/messages/count_tokens":
+                need("max_tokens" not in self.body, "max_tokens: Extra inputs are not permitted")
+                self.claude.counted.append(self.body)
+                return self._finish(200, {"input_tokens": check_size(self.body)})
             need(size <= 32 * 1024 * 1024, "Request exceeds the maximum size", 413)
             self.claude.admit(self.path, {name.lower(): value for name, value in self.headers.items()}, self.body)
             self.connector = Connector(self.body, self.claude.routes)
@@ -137,9 +154,11 @@ class _Handler(BaseHTTPRequestHandler):
         except Rejected as rejected:
             self.claude.rejections.append(str(rejected))
             self._fail(Status(rejected.status, str(rejected)))
+        return None
 
     def _play(self, turn):
         self.turn, self.content = turn, []
+        self.claude.billed.append((turn.usage, 1))
         message = {"id": f"msg_{next(self.claude.ids)}", "type": "message", "role": "assistant"}
         message |= {"model": self.body["model"], "content": [], "stop_reason": None, "stop_sequence": None}
         if self.body.get("stream"):

@@ -75,6 +75,20 @@ class Claude:
             raise attempt.unfinished(f"The reply from {attempt.host} ended before Claude had finished. Try again.")
         return assembly.whole()
 
+    async def count_tokens(self, account: Account, request: Json) -> int | None:
+        """The request's input tokens. None if the API does not say, as a gateway may not."""
+        client = await self.open(account)
+
+        import anthropic
+
+        content = encode({name: value for name, value in request.items() if name != "max_tokens"}).encode()
+        try:
+            text = await client.post("/v1/messages/count_tokens", content=content, options={"timeout": 5}, cast_to=str)
+        except anthropic.AnthropicError:
+            return None
+        count = answer.get("input_tokens") if isinstance(answer := parsed_or_text(text), dict) else None
+        return count if isinstance(count, int) else None
+
     async def close(self) -> None:
         clients, self._clients = self._clients, {}
         for client in clients.values():

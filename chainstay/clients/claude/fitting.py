@@ -17,7 +17,7 @@ _REQUEST_BYTES = 32_000_000
 _TEXT_RESERVE = 8_000_000  # Images leave this much of a request for the text of this turn and of later ones.
 _MOST_IMAGES = 100
 _MOST_LARGE_IMAGES = 20
-_IMAGE_TOKENS = 4_800  # The API scales an image down until it costs no more.
+IMAGE_TOKENS = 4_800  # The API scales an image down until it costs no more.
 _REPLY_TOKENS = 32_000  # The most that is kept free for the reply.
 _BLOCK_TOKENS = 8
 _RESULT_TOKENS = 150  # Its id, and the notes about what is missing.
@@ -35,7 +35,7 @@ class Room:
 
 def room_in(body: Json, tokens_used: int) -> Room:
     """The room left in a request. `tokens_used` is the API's count for the last request and its reply."""
-    blocks = [block for message in body["messages"] for block in _leaves(message["content"])]
+    blocks = [block for message in body["messages"] for block in leaves(message["content"])]
     shown = [block for block in blocks if block["type"] == "image"]
     # A gateway may report no usage.
     used = max(tokens_used, sum(len(block["text"]) for block in blocks if block["type"] == "text") // 4)
@@ -67,8 +67,8 @@ def fit_results(results: list[Json], room: Room, limit: int = 50_000) -> list[Js
 def tokens_of(content: list[Json]) -> int:
     """The most that these blocks can cost: text such as base64 or emoji comes near to a token for each byte."""
     return sum(
-        _BLOCK_TOKENS + len(block["text"].encode()) if block["type"] == "text" else _IMAGE_TOKENS
-        for block in _leaves(content)
+        _BLOCK_TOKENS + len(block["text"].encode()) if block["type"] == "text" else IMAGE_TOKENS
+        for block in leaves(content)
     )
 
 
@@ -95,12 +95,12 @@ class _Fitter:
         for index, block in enumerate(content):
             if index in texts:
                 continue
-            image = self._take(block) if tokens >= _IMAGE_TOKENS and self._images > 0 else _NO_ROOM
+            image = self._take(block) if tokens >= IMAGE_TOKENS and self._images > 0 else _NO_ROOM
             if isinstance(image, str):
                 missing[image] += 1
             else:
                 kept[index] = image
-                tokens -= _IMAGE_TOKENS
+                tokens -= IMAGE_TOKENS
         notes = [f"[{count:,} of this result's images cannot be shown: {why}.]" for why, count in missing.items()]
         if shown < (length := sum(map(len, texts.values()))):
             notes.append(
@@ -122,9 +122,9 @@ class _Fitter:
         return image
 
 
-def _leaves(content: str | list[Json]) -> Iterator[Json]:
+def leaves(content: str | list[Json]) -> Iterator[Json]:
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if block["type"] == "tool_result":
-            yield from _leaves(block["content"])
+            yield from leaves(block["content"])
         else:
             yield block

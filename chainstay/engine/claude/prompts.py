@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from functools import partial
 from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
@@ -12,6 +13,7 @@ from chainstay.clients.claude.models import resolve_model
 from chainstay.clients.claude.reply import Json
 from chainstay.connections.resolve import render_address
 from chainstay.engine.call import CallContext
+from chainstay.engine.claude.capped_request import send_within_caps
 from chainstay.engine.claude.costs import count_cost
 from chainstay.errors import ChainstayError, NoAnswerError, suggest
 from chainstay.flow import connection
@@ -110,15 +112,25 @@ def stream_name(context: CallContext, request: int = 0) -> str:
     return digest(dumps([batch.run.journal, batch.unit, context.index, request]))[:12]
 
 
-async def ask(step: ClaudeStep, context: CallContext, account: Account, body: Json, stream: str | None) -> Reply:
-    """One request, whose text goes to the run's live output under the name `stream`."""
+def cleared(context: CallContext, body: Json) -> Json:
+    """The request as it may be sent, if it may."""
     if context.batch.tokens_left is not None and context.batch.tokens_left <= 0:
         raise ChainstayError("too_large", "The run has used all of its `max_total_tokens`, so Claude was not asked.")
-    if (hidden := without_links(body)) is not body:
-        body = hidden
+    hidden: Json = without_links(body)
+    if hidden is not body:
         context.note("Claude was not shown a link that settles a wait. Add the link in a later step.")
+    return hidden
+
+
+async def ask(step: ClaudeStep, context: CallContext, account: Account, body: Json, stream: str | None) -> Reply:
+    """One request, whose text goes to the run's live output under the name `stream`."""
+    body, send = cleared(context, body), partial(_send, step, context, account, stream)
+    await context.client(Claude).open(account)
+    return await (send_within_caps(step, context, account, body, send) if context.batch.run.caps else send(body))
+
+
+async def _send(step: ClaudeStep, context: CallContext, account: Account, stream: str | None, body: Json) -> Reply:
     claude = context.client(Claude)
-    await claude.open(account)
     if stream:
         context.live_output.start(stream)
     try:
