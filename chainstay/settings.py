@@ -49,8 +49,10 @@ class Settings(BaseModel):
 
     @field_validator("web_token")
     @classmethod
-    def _trimmed(cls, token: str | None) -> str | None:
-        return (token or "").strip() or None
+    def _strong(cls, token: str | None) -> str | None:
+        if 0 < len(token := (token or "").strip()) < 16:  # Nothing slows down whoever guesses at it.
+            raise PydanticCustomError("token", "use 16 characters or more, such as those of `openssl rand -hex 24`")
+        return token or None
 
     @field_validator("web_url", "hooks_url")
     @classmethod

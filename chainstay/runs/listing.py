@@ -16,6 +16,7 @@ from chainstay.clients.workflow_ids import is_sub_flow
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.fields import seconds
+from chainstay.protocol.messages import Options
 from chainstay.protocol.record import RUN_MEMO, STEP_MEMO, Counts, Record, Status, StepRecord
 from chainstay.runs.handle import RunHandle, as_temporal_sees, read_record
 from chainstay.storage.blobs import STORE_ERRORS
@@ -65,7 +66,8 @@ class Listed:
     """A run in a list. Its record has no output."""
 
     record: Record
-    dry_run: bool = False
+    options: Options | None = None
+    """How it was started. None until a worker has begun it."""
     overflown: bool = False
     """Some of its steps or waits did not fit in its memo."""
 
@@ -183,7 +185,7 @@ async def _read(found: WorkflowExecution) -> Listed:
         record, header = await read_record(found)
     except (ChainstayError, LockedError):  # Another codec or key must not hide the other runs.
         return Listed(as_temporal_sees(found))
-    return Listed(record, bool(header.run and header.run.options.dry_run), header.overflow is not None)
+    return Listed(record, header.run.options if header.run else None, header.overflow is not None)
 
 
 def _quoted(*texts: str) -> str:

@@ -23,7 +23,7 @@ from chainstay.storage.values import Table
 
 OUTCOMES = ("succeeded", "failed", "skipped", "waiting", "running", "pending")
 _OUTCOME_OF = {
-    **dict.fromkeys(("asked", "doubt", "question"), "waiting"),
+    **dict.fromkeys(("asked", "doubt", "question", "listening"), "waiting"),
     **dict.fromkeys(("sending", "working", "confirming", "job"), "running"),
     **{"ok": "succeeded", "failed": "failed", "skipped": "skipped", "new": "pending"},
 }
@@ -98,7 +98,8 @@ class TableRows:
             found += some
             if len(found) > limit:
                 return RowPage(found[:limit], found[limit].number)
-            if following <= len(self.table) and (time.monotonic() > give_up or (len(found) == limit and not wanted)):
+            # It looks at `limit` rows however long that takes, so that a busy machine cuts no plain page short.
+            if first + limit <= following <= len(self.table) and (time.monotonic() > give_up or not wanted):
                 return RowPage(found, following)
         return RowPage(found, None)
 

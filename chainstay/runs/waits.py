@@ -12,7 +12,7 @@ from chainstay.protocol.state import Notice
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import View
 from chainstay.runs.rows import RowFilter, RowPage, StepRows
-from chainstay.runs.steps import calls_by_generation
+from chainstay.runs.steps import calls_by_generation, latest_calls
 from chainstay.storage.blobs import Blobs
 
 
@@ -28,6 +28,16 @@ class Standing:
     decided: list[Notice] = field(default_factory=list)
     in_progress: bool = False
     """The run has yet to act on a decision, or to ask about the rows that are left."""
+
+
+@dataclass
+class Awaited:
+    """The first of the events that a step is waiting for."""
+
+    step: str
+    event: str
+    count: int
+    deadline: float | None
 
 
 async def find_standing(runs: Runs, run_id: str, inside: str, wait_id: str) -> Standing:
@@ -87,6 +97,22 @@ async def waiting_rows(
         if page.rows or page.following or calls.generation < waiter.generation:
             break
     return page
+
+
+async def awaited_events(runs: Runs, view: View, patience: float = math.inf) -> list[Awaited]:
+    """One for each step that is waiting for events."""
+    found = []
+    for name, step in view.record.steps.items():
+        if view.run and step.status == "running" and step.progress and "event" in step.progress:
+            calls = await latest_calls(runs.runtime, view.run, name, step)
+            entry = calls.entry if calls else None
+            if calls and calls.source is not None:
+                rows = StepRows(runs.runtime.blobs, calls, ended=False)
+                first = (await rows.page(RowFilter("waiting"), 1, 1, patience)).rows
+                entry = first[0].entry if first else None
+            deadline = entry.get("deadline") if entry else None
+            found.append(Awaited(name, step.progress["event"], step.progress["listening"], deadline))
+    return found
 
 
 def question_of(wait: Wait) -> str:

@@ -71,9 +71,12 @@ async def test_a_worker_with_no_token_serves_links_and_keeps_the_console_locked(
     assert link[-32:] not in worker.log.read_text()
 
 
-def test_a_bad_address_is_named(shell, monkeypatch):
+def test_a_bad_address_or_a_weak_token_is_named(shell, monkeypatch):
     monkeypatch.setenv("CHAINSTAY_WEB_URL", "flows.example/console")
     assert "CHAINSTAY_WEB_URL: give a scheme and a host" in shell("ui", status=2).err
     monkeypatch.delenv("CHAINSTAY_WEB_URL")
+    monkeypatch.setenv("CHAINSTAY_WEB_TOKEN", "hunter2")
+    assert "CHAINSTAY_WEB_TOKEN: use 16 characters or more" in shell("ui", status=2).err
+    monkeypatch.delenv("CHAINSTAY_WEB_TOKEN")
     ended = shell.cli("worker", "--web", "http")
     assert (ended.returncode, "--web takes PORT or HOST:PORT" in ended.stderr) == (2, True)

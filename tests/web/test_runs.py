@@ -128,7 +128,7 @@ async def test_sub_flows_link_both_ways(idle_project, console):
     child = await console.follow(await console.get(f"/runs/{run.id}", step="each", row=2), "Open the sub-flow")
     assert '"x": "bb"' in child.text and not child.forms[1:]
     assert (await console.follow(child, run.id)).url.path == f"/runs/{run.id}"
-    assert "inner" in (await console.sees(f"/runs/{run.id}", "Sub-flows")).links
+    assert "inner" in (await console.sees(f"/runs/{run.id}", "Flows that it started")).links
 
 
 async def test_an_agents_conversation_shows_as_it_goes(idle_project, console, ledger, claude):
@@ -154,3 +154,12 @@ async def test_a_run_with_no_worker_says_so(idle_project):
         page = await console.get(f"/runs/{run.id}")
         assert "Waiting for a worker" in page.text and "once chainstay worker is up" in page.text
         await console.get(f"/downloads/{run.id}", 404, format="csv")
+
+
+async def test_a_run_whose_blobs_are_gone_still_shows_its_record(idle_project, tmp_path):
+    async with idle_project.worker():
+        run = await idle_project.run({"steps": [{"id": "stop", "type": "fail", "message": "It broke"}]})
+    async with serving(idle_project, blobs=str(tmp_path / "another")) as console:
+        page = await console.get(f"/runs/{run.id}")
+        assert "It broke" in page.text and "stop Failed" in page.text and "is not in the blob store" in page.text
+        await console.get(f"/downloads/{run.id}", 503, step="stop", format="json")

@@ -23,13 +23,15 @@ from chainstay.flow.model import Flow
 from chainstay.json_values import MISSING, dumps
 from chainstay.protocol.messages import Options
 from chainstay.runs.control import new_run_id
+from chainstay.runs.excerpts import excerpt
+from chainstay.storage import flow_state
 from chainstay.web.bodies import number, read_form, text
 from chainstay.web.console import console_of
 from chainstay.web.drawing import lay_out
 from chainstay.web.fields import Field, fields_for, read_fields
 from chainstay.web.responses import address, go_to, page
 
-_READING = {"decimal": (".", ","), "dates": ("dmy", "mdy"), "totals": ("keep", "drop")}
+_READING = {"decimal": (".", ","), "dates": ("dmy", "mdy"), "totals": ("keep", "drop"), "hidden": ("keep", "drop")}
 _ANY_INPUT = Field("input", "json", "Input", "This flow declares no inputs, so it takes any JSON.")
 
 
@@ -50,7 +52,8 @@ async def flows(request: Request) -> Response:
 
 async def flow(request: Request) -> Response:
     file = await _checked(request)
-    found = file.flow
+    found, runtime = file.flow, console_of(request).runs.runtime
+    state = (await flow_state.read(runtime.blobs, file.name)).values
     return page(
         request,
         "flow",
@@ -59,6 +62,8 @@ async def flow(request: Request) -> Response:
         fields=found and _fields(found),
         takes_rows=found and "rows" in _reads(found) and "rows" not in (found.inputs or {}),
         needs_rows=found and needs_rows(found),
+        state=excerpt(state) if state else None,
+        hook=runtime.settings.console_address + address("/hooks/", file.name),
         nonce=secrets.token_hex(16),
     )
 

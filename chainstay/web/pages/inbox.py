@@ -5,7 +5,11 @@ import asyncio
 from starlette.requests import Request
 from starlette.responses import Response
 
+from chainstay.errors import ChainstayError
+from chainstay.protocol.record import Record
+from chainstay.runs.control import Runs
 from chainstay.runs.listing import RunFilter
+from chainstay.storage.blobs import STORE_ERRORS
 from chainstay.web.bodies import text
 from chainstay.web.console import console_of
 from chainstay.web.pages.run_list import find_runs
@@ -17,16 +21,23 @@ _RUNS = 20
 
 async def inbox(request: Request) -> Response:
     found, following = await find_runs(request, RunFilter(status="waiting"), _RUNS)
-    # The list still has a wait whose decision no worker has heard yet.
-    views = await asyncio.gather(*(console_of(request).runs.get(each.record.id).view() for each in found))
+    records = await asyncio.gather(*(_as_it_is_now(console_of(request).runs, each.record) for each in found))
     return page(
         request,
         "inbox",
-        records=[view.record for view in views if view.record.waiting],
+        records=[record for record in records if record.waiting],
         following=following,
         unfinished=following and len(found) < _RUNS,
         refresh=0 if "after" in request.query_params else 3,
     )
+
+
+async def _as_it_is_now(runs: Runs, listed: Record) -> Record:
+    """The list still has a wait whose decision no worker has heard. One unreadable run must not hide the others."""
+    try:
+        return (await runs.get(listed.id).view()).record
+    except (ChainstayError, *STORE_ERRORS):
+        return listed
 
 
 async def wait(request: Request) -> Response:

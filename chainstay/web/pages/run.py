@@ -13,8 +13,9 @@ from chainstay.runs.dry_runs import real_id
 from chainstay.runs.handle import View
 from chainstay.runs.hosts import is_hosted, served_by
 from chainstay.runs.steps import is_table, latest_calls
-from chainstay.runs.waits import decisions_of, rows_decided
-from chainstay.web.console import Console, console_of
+from chainstay.runs.waits import awaited_events, decisions_of, rows_decided
+from chainstay.storage.blobs import STORE_ERRORS
+from chainstay.web.console import PATIENCE, Console, console_of
 from chainstay.web.drawing import Timeline, lay_out
 from chainstay.web.pages.run_parts import chosen_part
 from chainstay.web.responses import page
@@ -28,28 +29,29 @@ async def run(request: Request) -> Response:
     view = await console.runs.get(request.path_params["run"]).view()
     record = view.record
     shown: dict[str, Any] = {"view": view, "record": record, "run": view.run, "stalled": await _stalled(console, view)}
-    shown["can_resume"] = console.resumer is not None
-    if view.run:
-        shown |= await _details(request, view, view.run)
+    shown |= {"can_resume": console.resumer is not None, "timeline": Timeline(record), "listed": _LISTED}
+    shown["parent"] = await family.parent_of(console.runs, view)
+    shown["outermost"] = await family.outermost(console.runs, view)
+    shown["sub_flows"] = await family.sub_flows_of(console.runs, view, _LISTED)
+    try:
+        shown |= await _details(request, view, view.run) if view.run else {}
+    except STORE_ERRORS as error:  # The record is in Temporal, and may say why the store is away.
+        shown["unreadable"] = console.runs.runtime.secrets.redact(str(error))
     return page(request, "run", refresh=0 if view.ended else 3 if view.needs_a_person else 1, **shown)
 
 
 async def _details(request: Request, view: View, run: Run) -> dict[str, Any]:
-    runs, record = console_of(request).runs, view.record
+    """What comes from the blob store."""
+    runs = console_of(request).runs
     flow = (await runs.runtime.definitions.of(run)).flow
-    has_children = any(step.flows_used() for step in flow.steps)
     real = real_id(run) if run.options.dry_run else None
     return {
         "flow": flow,
         "graph": lay_out(flow) if len(flow.steps) <= _STEPS_DRAWN else None,
-        "timeline": Timeline(record),
         "attempts": await _attempts(console_of(request), view, run),
         "part": await chosen_part(request, view, run),
-        "parent": await family.parent_of(runs, view),
-        "outermost": await family.outermost(runs, view),
-        "sub_flows": await family.sub_flows_of(runs, view, _LISTED) if has_children else [],
+        "awaited": await awaited_events(runs, view, PATIENCE),
         "decided": [(each, rows_decided(each)) for each in await decisions_of(runs.runtime.blobs, run, _LISTED)],
-        "listed": _LISTED,
         "real": real if real and await runs.get(real).exists() else None,
     }
 

@@ -44,7 +44,8 @@ export async function keepLive() {
 
 async function fetchPage(address) {
   const response = await fetch(address).catch(() => null);
-  document.getElementById("offline").hidden = Boolean(response?.ok);
+  document.getElementById("signed-out").hidden = response?.status !== 401;
+  document.getElementById("offline").hidden = Boolean(response?.ok) || response?.status === 401;
   return response?.ok ? new DOMParser().parseFromString(await response.text(), "text/html") : null;
 }
 
