@@ -10,6 +10,9 @@ from chainstay.flow.connection import Connection, Guardrail
 from chainstay.templates.render import Scope, condition
 from chainstay.templates.sandbox import ENVIRONMENT
 
+HOW_TO_STOP_ASKING = (
+    " To stop asking, list it under the connection's `read_only` if it does not, or set `writes: allow`."
+)
 Tool = dict[str, Any]
 
 
@@ -95,10 +98,7 @@ def review(
     elif rules:
         message = f"A guardrail of {connection.name} asks about {name}: {rules[0].reason or 'no reason given'}"
     elif write and spec.writes == "ask":
-        message = (
-            f"{name} on {connection.name} may change something. To stop asking, list it under the connection's "
-            "`read_only` if it does not, or set `writes: allow`."
-        )
+        message = f"{name} on {connection.name} may change something.{HOW_TO_STOP_ASKING}"
     else:
         return None
     return Ask(message, spec.approval_deadline, spec.notify, strict=is_governed(tool))

@@ -21,7 +21,8 @@ from chainstay.storage.journal import page_folder, read_page
 from chainstay.storage.result_pages import DonePage, shape
 from chainstay.storage.values import Table
 
-OUTCOMES = ("succeeded", "failed", "skipped", "waiting", "running", "pending")
+OUTCOMES = ("succeeded", "failed", "skipped", "waiting", "running", "pending", "withheld")
+"""A dry run has withheld the calls that the real run would make."""
 _OUTCOME_OF = {
     **dict.fromkeys(("asked", "doubt", "question", "listening"), "waiting"),
     **dict.fromkeys(("sending", "working", "confirming", "job"), "running"),
@@ -201,7 +202,7 @@ class StepRows(TableRows):
     def _judged(self, entry: Entry) -> Row:
         entry = entry if entry["state"] in SETTLED else entry.get("before", entry) | {"i": entry["i"]}
         state, error = entry["state"], entry.get("error", {}) if entry["state"] in SETTLED else {}
-        outcome = _OUTCOME_OF[state]
+        outcome = "withheld" if entry.get("withheld") else _OUTCOME_OF[state]
         if state == "ok" and "rejected" in entry:
             outcome, error = "failed", {"code": "denied", "message": entry["rejected"]}
         elif self._ended and state in ("sending", "working", "doubt", "confirming"):
@@ -214,7 +215,8 @@ class StepRows(TableRows):
 def _may_count(page: DonePage, wanted: RowFilter) -> bool:
     counts = page.tally.counts
     has_code = wanted.code in ("", *counts.errors) or (counts.skipped and wanted.code in _ON_SKIPPED_ROWS)
-    return bool(has_code and not wanted.wait and (not wanted.outcome or counts.model_dump().get(wanted.outcome)))
+    has_outcome = not wanted.outcome or counts.model_dump().get(wanted.outcome.replace("withheld", "skipped"))
+    return bool(has_code and has_outcome and not wanted.wait)
 
 
 def _may_hold(content: bytes, text: str) -> bool:

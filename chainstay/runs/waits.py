@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from chainstay.connections.policy import HOW_TO_STOP_ASKING
 from chainstay.engine.waits import describe_call
 from chainstay.json_values import digest
 from chainstay.protocol.decisions import overlap
@@ -118,11 +119,16 @@ async def awaited_events(runs: Runs, view: View, patience: float = math.inf) -> 
 def question_of(wait: Wait) -> str:
     """Its message without the calls that a terminal is shown after it."""
     if is_over_rows(wait):
-        return wait.message.partition("\n")[0]
+        return for_a_reviewer(wait.message.partition("\n")[0])
     message = wait.message
     for call in wait.calls:
         message = message.removesuffix(f"\n  {describe_call(call)}")
-    return message.removesuffix("\n1 row:")
+    return for_a_reviewer(message.removesuffix("\n1 row:"))
+
+
+def for_a_reviewer(request: str) -> str:
+    """Without the advice to the flow's author."""
+    return request.replace(HOW_TO_STOP_ASKING, "")
 
 
 async def _notice(blobs: Blobs, run: Run, wait_id: str) -> Notice | None:

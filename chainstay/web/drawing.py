@@ -54,14 +54,17 @@ def lay_out(flow: Flow) -> Graph:
     """From left to right: a step stands one column after its last parent, and level with its first if there is room."""
     parents, needs = graph.parents(flow), graph.needs(flow)
     across = _ACROSS + _LABEL_ROOM * any(step.after or step.catches for step in flow.steps)
-    places: dict[str, tuple[int, int]] = {}
+    lines: dict[str, int] = {}
     free: dict[int, int] = defaultdict(int)
     nodes: dict[str, Node] = {}
-    for step in graph.in_order(flow):
-        before = [places[name] for name in parents[step.id]]
-        column = max((column + 1 for column, _ in before), default=0)
-        line = max(free[column], min((line for _, line in before), default=0) + bool(step.catches))
-        places[step.id], free[column] = (column, line), line + 1
+    columns: dict[str, int] = {}
+    ordered = graph.in_order(flow)
+    for step in ordered:
+        columns[step.id] = max((columns[name] + 1 for name in parents[step.id]), default=0)
+    for step in sorted(ordered, key=lambda step: (columns[step.id], bool(step.catches))):
+        column = columns[step.id]
+        line = max(free[column], min((lines[name] for name in parents[step.id]), default=0) + bool(step.catches))
+        lines[step.id], free[column] = line, line + 1
         x, y = _MARGIN + column * (WIDTH + across), _MARGIN + line * (HEIGHT + _DOWN)
         nodes[step.id] = Node(step, x, y, is_table(step))
     edges = []

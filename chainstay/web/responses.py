@@ -63,6 +63,10 @@ def _moment(when: str | float) -> Markup:
     return Markup('<time datetime="{}">{}</time>').format(at.isoformat(timespec="seconds"), f"{at:%Y-%m-%d %H:%M} UTC")
 
 
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.95 else re.sub(r" 0 \w+$", "", duration(seconds))
+
+
 def _ticked(message: str) -> Markup:
     """Messages put commands and field names in backticks."""
     parts = re.split(r"`([^`\n]+)`", printable(message))
@@ -87,7 +91,7 @@ _templates.filters |= {
     "moment": _moment,
     "ticked": _ticked,
     "number": "{:,}".format,
-    "duration": lambda seconds: f"{seconds * 1000:.0f} ms" if seconds < 0.95 else duration(seconds),
+    "duration": _duration,
     **{each.__name__: each for each in (as_text, shorten, counted, total_tokens, question_of)},
     **{each.__name__: each for each in (counts_so_far, row_counts, seconds_taken, excerpt, start_of, table_of)},
 }

@@ -12,7 +12,7 @@ from tests.support.flows import ids, value
 
 
 def test_every_state_of_a_call_is_one_of_the_grids_outcomes():
-    assert {rows._OUTCOME_OF[state] for state in get_args(EntryState)} == set(rows.OUTCOMES)
+    assert {rows._OUTCOME_OF[state] for state in get_args(EntryState)} < set(rows.OUTCOMES)
 
 
 async def test_a_step_names_its_event_and_its_deadline(idle_project, console):

@@ -87,7 +87,9 @@ async def test_a_form_or_a_dry_run_starts_one_run_and_only_as_it_was_shown(idle_
     twice = await asyncio.gather(*(console.submit(page, do="dry", limit="2", files=files) for _ in range(2)))
     assert twice[0].url == twice[1].url
     dry = await console.sees(twice[0].url, "Start the real run")
-    assert '{"id":2}' in dry.text and ledger.calls("create") == []
+    assert "write would make 2 calls: create on acme" in dry.text and ledger.calls("create") == []
+    withheld = await console.get(dry.url, step="write", outcome="withheld")
+    assert withheld.rows == ['1 Withheld {"id":1} 1', '2 Withheld {"id":2} 2']
 
     idle_project.write(flow(ledger, each("write", "put")))
     assert "Make a new dry run" in (await console.submit(dry, do="start", status=400)).text

@@ -31,7 +31,9 @@ async def test_rows_are_approved_rejected_and_left_across_pages(idle_project, co
     inbox = await console.sees("/inbox", run.id)
     page = await console.follow(inbox, f"Review write in {run.id}")
     assert "620 rows need your approval" in page.text and "create on acme" in page.text
-    assert len(await console.table(page.links["CSV"])) == 620
+    calls = await console.table(page.links["CSV"])
+    assert (len(calls), calls[-1]) == (620, {"_row": "620", "_connection": "acme", "_tool": "create", "id": "619"})
+    assert "To stop asking" not in page.text + inbox.text
     assert "No row is marked" in (await console.submit(page, do="marked", status=400)).text
 
     later = await console.get(f"{wait_page(run)}&from=480")

@@ -81,6 +81,9 @@ async def test_the_grid_pages_filters_finds_and_downloads(idle_project, console,
     whole = await console.table((await console.get(path)).links["CSV"])
     assert len(whole) == 1200 and whole[0]["sum"] != "=1+1"
     assert "Sent get on acme id 1100" in (await console.get(path, step="get", row=1101)).text
+    assert "tool_error get failed: Gone away The row" in (await console.get(path, show="output", row=1101)).text
+    given = await console.http.get(f"/downloads/{run.id}", params={"show": "input", "row": 701, "format": "json"})
+    assert given.json() == {"row": rows[700]}
     await console.get(path, 404, step="get", row=1201)
     await console.get(path, 400, step="get", **{"from": "x"})
     await console.get(f"/downloads/{run.id}", 400, format="../x")

@@ -46,9 +46,15 @@ async def download(request: Request) -> Response:
 
 
 async def waiting_calls(runs: Runs, waiter: Run, wait: Wait, kind: str) -> Response:
+    """A sheet has a column for each argument, as the page has."""
+
     async def lines() -> AsyncIterator[dict[str, Any]]:
         async for line in audit(runs.runtime.blobs, waiter, waiting=True):
-            if line["wait"] == wait.id:
+            if line["wait"] == wait.id and kind != "json" and isinstance(line["arguments"], dict):
+                yield {f"_{name}": line[name] for name in ("row", "connection", "tool") if line[name]} | line[
+                    "arguments"
+                ]
+            elif line["wait"] == wait.id:
                 yield {name: line[name] for name in ("row", "connection", "tool", "arguments")}
 
     return await _file(wait.id, kind, lambda path: write_lines(path, lines()))
@@ -76,11 +82,14 @@ async def _write_part(request: Request, view: View, run: Run, path: Path) -> Non
         value = None if rows and wanted else await values.unpack(await step_output(runtime, run, name, record))
     elif text(given, "show") == "input":
         launch = await launch_of(runs, run)
-        value = await values.unpack(launch.input if as_json or not launch.rows else launch.rows)
+        value = await values.unpack(launch.rows if launch.rows and ("row" in given or not as_json) else launch.input)
     else:
         value = await runs.get(run.id).output(view)
     table = stored_table(value)
-    if wanted and (rows := rows or (None if table is None else TableRows(runtime.blobs, table))):
+    if "row" in given and table is not None:
+        row = await one_row(request, TableRows(runtime.blobs, table))
+        await asyncio.to_thread(write_json, path, {"row": row.cells})
+    elif wanted and (rows := rows or (None if table is None else TableRows(runtime.blobs, table))):
         await write_lines(path, rows.output(wanted), rows.table.columns)
     elif as_json:
         await asyncio.to_thread(write_json, path, value)

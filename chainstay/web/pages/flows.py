@@ -1,15 +1,13 @@
 """The flows, and the form that starts one."""
 
 import asyncio
-import hashlib
 import secrets
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,6 +20,7 @@ from chainstay.flow.checks import needs_rows
 from chainstay.flow.model import Flow
 from chainstay.json_values import MISSING, dumps
 from chainstay.protocol.messages import Options
+from chainstay.runs import webhooks
 from chainstay.runs.control import new_run_id
 from chainstay.runs.excerpts import excerpt
 from chainstay.storage import flow_state
@@ -30,8 +29,8 @@ from chainstay.web.console import console_of
 from chainstay.web.drawing import lay_out
 from chainstay.web.fields import Field, fields_for, read_fields
 from chainstay.web.responses import address, go_to, page
+from chainstay.web.uploads import READING, for_the_form, reading_options, save_upload
 
-_READING = {"decimal": (".", ","), "dates": ("dmy", "mdy"), "totals": ("keep", "drop"), "hidden": ("keep", "drop")}
 _ANY_INPUT = Field("input", "json", "Input", "This flow declares no inputs, so it takes any JSON.")
 
 
@@ -63,7 +62,8 @@ async def flow(request: Request) -> Response:
         takes_rows=found and "rows" in _reads(found) and "rows" not in (found.inputs or {}),
         needs_rows=found and needs_rows(found),
         state=excerpt(state) if state else None,
-        hook=runtime.settings.console_address + address("/hooks/", file.name),
+        hook=(runtime.settings.hooks_url or runtime.settings.console_address) + address(webhooks.PATH, file.name),
+        reading=READING,
         nonce=secrets.token_hex(16),
     )
 
@@ -76,10 +76,11 @@ async def start(request: Request) -> Response:
     async with read_form(request, upload=True) as form:
         with TemporaryDirectory() as folder:
             try:
-                upload, fingerprint = await asyncio.to_thread(_save_upload, form, Path(folder))
+                upload, fingerprint = await asyncio.to_thread(save_upload, form, Path(folder))
                 if upload is None and needs_rows(found) and "rows" not in (found.inputs or {}):
                     raise ChainstayError("invalid_input", "This flow works on a table. Choose its file.")
-                rows = read_rows(upload, columns=found.columns, note=notes.append, **_reading(form)) if upload else None
+                reading = reading_options(form)
+                rows = read_rows(upload, columns=found.columns, note=notes.append, **reading) if upload else None
                 # The same form gives the same id, so that sending it twice starts one run.
                 typed = [pair for pair in form.multi_items() if isinstance(pair[1], str)]
                 seed = dumps([typed, fingerprint]).decode() if text(form, "nonce") else None
@@ -93,8 +94,8 @@ async def start(request: Request) -> Response:
                     options=Options(dry_run=text(form, "do") != "start"),
                 )
             except ChainstayError as error:
-                raise ChainstayError(error.code, error.message.replace(f"{folder}/", "")) from None
-    return go_to(request, address("/runs/", handle.id), "\n".join(notes).replace(f"{folder}/", ""))
+                raise ChainstayError(error.code, for_the_form(error.message, folder)) from None
+    return go_to(request, address("/runs/", handle.id), for_the_form("\n".join(notes), folder))
 
 
 def _files(catalog: Catalog) -> list[FlowFile]:
@@ -136,24 +137,3 @@ def _input(found: Flow, form: FormData) -> Any:
     if found.inputs is not None:
         return read_fields(_fields(found), form)
     return None if (given := _ANY_INPUT.read(form)) is MISSING else given
-
-
-def _reading(form: FormData) -> dict[str, Any]:
-    """What the table's file leaves open."""
-    for name, choices in _READING.items():
-        if text(form, name) not in ("", *choices):
-            raise ChainstayError("invalid_input", f"`{name}` is {' or '.join(map(repr, choices))}.")
-    return {name: text(form, name) or None for name in ("sheet", "encoding", *_READING)}
-
-
-def _save_upload(form: FormData, folder: Path) -> tuple[Path | None, str]:
-    """Under its own name, which says its format and is in the messages about it. Gives its digest too. Blocks."""
-    upload = form.get("rows")
-    if not (isinstance(upload, UploadFile) and upload.filename):
-        return None, ""
-    name = "".join(each if each.isprintable() and each not in "/\\" else "_" for each in upload.filename[-60:])
-    path = folder / (name.lstrip(".") or "rows")
-    with path.open("w+b") as file:
-        shutil.copyfileobj(upload.file, file)
-        file.seek(0)
-        return path, hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,6 +1,6 @@
 """The part of a run that its page shows in full: the input, the output, a step, or one row of a step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -94,9 +94,16 @@ async def chosen_part(request: Request, view: View, run: Run) -> Part:
     else:
         part = Part("output", value=await read_excerpt(values, view.output))
         table = stored_table(part.value and part.value.value)
-    if table is not None:
-        part.grid = await _grid(request, view.record, TableRows(values.blobs, table))
-    return part
+    return part if table is None else await _with_table(request, view, part, TableRows(values.blobs, table))
+
+
+async def _with_table(request: Request, view: View, part: Part, rows: TableRows) -> Part:
+    """A page of the part's table, or the one row that has been opened."""
+    if "row" in request.query_params:
+        row = await one_row(request, rows)
+        return replace(part, row=row, value=excerpt(row.cells), call=None)
+    step = part.record if isinstance(rows, StepRows) else None
+    return replace(part, grid=await _grid(request, view.record, rows, step))
 
 
 def stored_table(output: Any) -> Table | None:
@@ -110,9 +117,9 @@ def _telling_step(record: Record, run: Run) -> str:
     steps = record.steps
     if record.error and record.error.step in steps:
         return record.error.step
-    previews = [name for name, step in steps.items() if step.preview and step.preview.withheld]
-    if run.options.dry_run and record.status == "completed" and previews:
-        return previews[0]
+    withheld = {name: step.preview.withheld for name, step in steps.items() if step.preview and step.preview.withheld}
+    if run.options.dry_run and record.status == "completed" and withheld:
+        return max(withheld, key=withheld.__getitem__)
     begun = [name for name, step in steps.items() if step.status not in ("pending", "skipped")]
     under_way = [name for name in begun if steps[name].status in ("running", "waiting")]
     return "" if record.status == "completed" else next(iter([*under_way, *reversed(begun)]), "")
@@ -124,12 +131,9 @@ async def _step(request: Request, view: View, run: Run, name: str) -> Part:
     calls = await latest_calls(runtime, run, name, record)
     if calls and calls.source is not None:
         rows = StepRows(runtime.blobs, calls, ended=record.status not in ("running", "waiting"))
-        if "row" not in request.query_params:
-            part.grid = await _grid(request, view.record, rows, record)
-            return part
-        part.row = await one_row(request, rows)
-        assert part.row.entry
-        part.value, part.call = excerpt(part.row.cells), await _call(request, calls, part.row.entry)
+        part = await _with_table(request, view, part, rows)
+        if part.row and part.row.entry:
+            part.call = await _call(request, calls, part.row.entry)
     elif calls and calls.entry:
         part.call = await _call(request, calls, calls.entry)
         part.call.attempts = await _every_attempt(runtime, run, name)
@@ -138,18 +142,18 @@ async def _step(request: Request, view: View, run: Run, name: str) -> Part:
             streamed = await inside.streamed_text(runtime, run, name)
             part.call.streamed = "" if turns and streamed == turns[-1].text else streamed
         if (table := stored_table(part.call.answer and part.call.answer.value)) is not None:
-            part.grid = await _grid(request, view.record, TableRows(runtime.blobs, table))
+            part = await _with_table(request, view, part, TableRows(runtime.blobs, table))
     return part
 
 
-async def one_row(request: Request, rows: StepRows) -> Row:
+async def one_row(request: Request, rows: TableRows) -> Row:
     wanted = number(request.query_params, "row", 1)
     if not 1 <= wanted <= len(rows.table):
         raise HTTPException(404, f"There is no row {wanted:,}. The table has {len(rows.table):,}.")
     return (await rows.page(RowFilter(), wanted, 1)).rows[0]
 
 
-async def _grid(request: Request, record: Record, rows: TableRows, step: StepRecord | None = None) -> Grid:
+async def _grid(request: Request, record: Record, rows: TableRows, step: StepRecord | None) -> Grid:
     wanted, first = row_filter(request), max(number(request.query_params, "from", 1), 1)
     found = await rows.page(wanted, first, _ROWS, PATIENCE)
     marked = "_success" in rows.table.columns

@@ -12,7 +12,7 @@ from chainstay.protocol.decisions import with_checked_answer
 from chainstay.protocol.record import Wait
 from chainstay.runs.excerpts import excerpt
 from chainstay.runs.rows import Row
-from chainstay.runs.waits import Standing, find_standing, is_over_rows, rows_decided, waiting_rows
+from chainstay.runs.waits import Standing, find_standing, for_a_reviewer, is_over_rows, rows_decided, waiting_rows
 from chainstay.web import decision_form
 from chainstay.web.bodies import number, person, read_form, text
 from chainstay.web.console import PATIENCE, console_of
@@ -95,7 +95,7 @@ def _waiting_row(row: Row) -> WaitingRow:
     arguments = call.get("arguments")
     named = arguments if isinstance(arguments, dict) else {} if arguments is None else {"arguments": arguments}
     target = f"{call.get('tool')} on {call['connection']}" if "connection" in call else ""
-    return WaitingRow(row.number, target, row.entry["ask"]["message"], named, call.get("cells", {}))
+    return WaitingRow(row.number, target, for_a_reviewer(row.entry["ask"]["message"]), named, call.get("cells", {}))
 
 
 async def _settle(request: Request, asked: Asked) -> Response:

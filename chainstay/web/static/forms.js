@@ -8,7 +8,6 @@ let typing;
 
 const cellsOf = (root) => [...root.querySelectorAll("[name^='cell.']")];
 const markedIn = (root) => root.querySelectorAll(".segments :checked:not([value=''])");
-const rowsOf = (count) => `${count.toLocaleString()} row${count === 1 ? "" : "s"}`;
 
 export function prepareForms() {
   for (const input of document.querySelectorAll("[data-remember]")) input.value ||= sessionStorage.name ?? "";
@@ -44,7 +43,10 @@ document.addEventListener("submit", async (event) => {
   }
   form.removeAttribute("aria-busy");
   const problem = form.querySelector("[data-problem]");
-  problem.textContent = answer.error;
+  // Messages put names in backticks.
+  const parts = answer.error.split(/`([^`\n]+)`/);
+  problem.replaceChildren(...parts.map((part, at) => (at % 2 ? Object.assign(document.createElement("code"), { textContent: part }) : part)));
+  for (const summary of form.querySelectorAll("summary")) summary.parentNode.open ||= answer.error.includes(summary.textContent);
   problem.hidden = false;
   showCellProblems(form, answer.cells);
   (form.querySelector("[aria-invalid]") ?? problem).focus();
@@ -99,7 +101,8 @@ function count(form) {
   for (const button of form.querySelectorAll("[data-whole]")) {
     const rest = Number(button.dataset.count) - marked;
     button.hidden = !rest;
-    button.textContent = `${button.dataset.whole} ${marked ? "the other" : rest > 1 ? "all" : ""} ${rowsOf(rest)}`;
+    const rows = rest > 1 ? `${rest.toLocaleString()} rows` : "row";
+    button.textContent = `${button.dataset.whole} ${marked ? "the other" : rest > 1 ? "all" : "this"} ${rows}`;
   }
 }
 
