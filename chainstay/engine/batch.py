@@ -91,7 +91,7 @@ class _Attempt:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             why = activity.cancellation_details()
-            if why and not why.cancel_requested and not why.worker_shutdown:
+            if why and not why.worker_shutdown and not (why.cancel_requested and await heartbeat.is_cancel_meant()):
                 heartbeat.given_up = True  # The answers that are still to come will settle their doubt.
             else:
                 heartbeat.cancelled = True

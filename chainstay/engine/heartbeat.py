@@ -95,6 +95,18 @@ class Heartbeat:
             return self._stalls.last_stall() <= self._confirmed and not self.stopping
         return True
 
+    async def is_cancel_meant(self) -> bool:
+        """A local activity is cancelled also when its workflow task times out, and that run goes on."""
+        if not self.local:
+            return True
+        self.given_up = True  # Either way, it sends nothing more.
+        run = activity.client().get_workflow_handle(self._info.workflow_id or "", run_id=self._info.workflow_run_id)
+        try:
+            found = await run.describe(rpc_timeout=_CONFIRM_TIMEOUT)
+        except RPCError:
+            return False
+        return found.raw_description.workflow_extended_info.cancel_requested
+
     def _start_confirming(self) -> "asyncio.Task[None]":
         if self._confirming is None or self._confirming.done():
             self._confirming = asyncio.create_task(self._confirm())

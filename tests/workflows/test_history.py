@@ -1,6 +1,7 @@
 """What someone who reads a run's history in Temporal finds."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 from temporalio import activity
@@ -12,9 +13,10 @@ from chainstay.protocol.decisions import Decision
 from chainstay.worker import ChainstayPlugin
 from chainstay.workflows.graph_walk import GraphWalk
 from tests.support.claude_script import by_turn, reply, tool_use
+from tests.support.delay import delaying_proxy
 from tests.support.flows import call, called, create, each, flow, ids, sub_flow, value
 from tests.support.history import activities, calls
-from tests.support.project import until
+from tests.support.project import Project, until
 
 TUNING = "chainstay.engine.first_state.TUNING"
 
@@ -73,6 +75,32 @@ async def test_a_slow_local_call_shows_in_the_record_and_can_be_cancelled(projec
     await handle.cancel()
     record = await project.wait(handle.id)
     assert (record.status, record.steps["a"].error.code) == ("cancelled", "outcome_unknown")
+
+
+async def test_a_local_write_outlasts_a_workflow_task_that_times_out(idle_project, ledger, temporal):
+    async with delaying_proxy(temporal.port) as proxy:
+        project = Project(idle_project.directory, proxy.address)
+        project.write(flow(ledger, create("a", "{{ input.n }}")))
+        async with project.worker():
+            while not (await calls(project.runs.client, (await project.run(None, {"n": 0})).id))[0].local:
+                pass
+            ledger.fault(hold=True)
+            queue = project.settings.task_queue
+            handle = await idle_project.runs.client.start_workflow(
+                "flow", {"n": 1}, id=queue, task_queue=queue, task_timeout=timedelta(seconds=2)
+            )
+            await until(lambda: 1 in called(ledger, "create"))
+            proxy.round_trip = 60
+
+            async def timed_out():
+                events = (await handle.fetch_history()).events
+                return any(each.HasField("workflow_task_timed_out_event_attributes") for each in events)
+
+            await until(timed_out)
+            proxy.round_trip = 0
+            await asyncio.sleep(0.7)  # For the worker to hear of it, and drop the run from its cache.
+            ledger.clear_faults()
+            assert ((await project.wait(queue)).status, called(ledger, "create").count(1)) == ("completed", 1)
 
 
 async def test_a_table_is_one_entry_which_fails_if_the_step_does(project, ledger):
