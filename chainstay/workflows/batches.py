@@ -1,7 +1,6 @@
 """Runs one batch as an activity. For a single call, Temporal's timeouts and retries are the step's."""
 
 import asyncio
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -10,50 +9,16 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, FailureError, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
-from chainstay.protocol import names
 from chainstay.protocol.batch import HEARTBEAT_SECONDS, Batch, BatchResult, JournalMark
-from chainstay.protocol.messages import Run, Value
-from chainstay.protocol.state import Planned
+from chainstay.walk.flow_run import StoppedError
+from chainstay.walk.units import Unit
 from chainstay.workflows.outages import cause_of
-from chainstay.workflows.run_state import CRASH_RETRIES, NO_LIMIT, RunState, StoppedError, as_summary
+from chainstay.workflows.run_state import CRASH_RETRIES, NO_LIMIT, RunState, as_summary
 
 SESSION_PATIENCE = timedelta(seconds=3)
 """A worker that holds a run's sessions and takes no task for this long is taken to be gone."""
 _AROUND_THE_CALL = 10.0
 """Seconds for an activity to pass the gate and store its outcome, beyond those for connecting and calling."""
-
-
-@dataclass(frozen=True)
-class Unit:
-    """The calls of a step, or of one round or turn of it."""
-
-    step: Planned
-    key: str
-    """Its place in the state."""
-    scope: dict[str, Value] = field(default_factory=dict)
-    part: str | None = None
-    activity: str | None = None
-    """By default the step's."""
-    summary: str | None = None
-    in_round: bool = False
-    row: int | None = None
-    """The number of the row whose job it is in."""
-    run: Run | None = None
-    """Set inside a job that has a `once` key, whose calls go in the key's journal."""
-    shared_from: int = 0
-    """There, the units are named by this much less of their key, which differs from run to run."""
-
-    @property
-    def journal_name(self) -> str:
-        return f"once{self.key[self.shared_from :]}" if self.run else self.key
-
-    @property
-    def is_table(self) -> bool:
-        return self.step.table and not (self.part or self.in_round)
-
-    @property
-    def starts_rounds(self) -> bool:
-        return self.step.repeats and not (self.part or self.in_round)
 
 
 async def run_batch(run: RunState, unit: Unit, batch: Batch, last: BatchResult) -> BatchResult:
@@ -114,7 +79,7 @@ def _start(
         "retry_policy": CRASH_RETRIES if unit.is_table else _attempts(step.attempts),
         "cancellation_type": workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     }
-    name = names.REPEAT if unit.starts_rounds else unit.activity or step.activity
+    name = unit.activity_name
     if local:
         return workflow.start_local_activity(name, batch, **options)
     return workflow.start_activity(

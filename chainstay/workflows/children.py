@@ -8,17 +8,31 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
 
 from chainstay.protocol import names
-from chainstay.protocol.batch import Outcome
+from chainstay.protocol.batch import Job, Outcome
 from chainstay.protocol.record import Failure
 from chainstay.protocol.state import Child
+from chainstay.walk.flow_run import StoppedError
+from chainstay.walk.units import Unit
 from chainstay.workflows.outages import failure_of
-from chainstay.workflows.run_state import RunState, StoppedError, as_summary
+from chainstay.workflows.run_state import RunState, as_summary
 
 ChildHandle = workflow.ChildWorkflowHandle[Any, Outcome]
 _STILL_RUNNING = "A sub-flow of an earlier attempt was still running, and is carried on once its calls have ended."
 
 
-async def run_sub_flow(run: RunState, step: str, job: dict[str, Any], summary: str, row: int | None) -> Outcome:
+async def run_flow(run: RunState, unit: Unit, job: Job) -> Outcome:
+    summary = (unit.summary or unit.step.summary) + f", row {unit.row}" * bool(unit.row)
+    outcome = await _until_ended(run, unit.step.id, job.data, summary, unit.row)
+    run.state.session_worker = run.state.session_worker or outcome.session_worker
+    run.state.witness = outcome.witness or run.state.witness
+    run.spend(unit.step.id, outcome.usage)
+    if outcome.error and outcome.error.code == "storage":  # No fallback may write while the store cannot be trusted.
+        run.stop(outcome.error.model_copy(update={"step": unit.step.id}))
+        raise StoppedError
+    return outcome
+
+
+async def _until_ended(run: RunState, step: str, job: dict[str, Any], summary: str, row: int | None) -> Outcome:
     """A sub-flow that was suspended is started again by the parent's next execution."""
     name, pause = job["id"], 0.5
     while True:

@@ -12,10 +12,11 @@ from chainstay.protocol import decisions, names
 from chainstay.protocol.decisions import Decision
 from chainstay.protocol.record import Failure, Wait
 from chainstay.protocol.state import Child, Notice, Pending
-from chainstay.workflows.batches import Unit
+from chainstay.walk.flow_run import StoppedError
+from chainstay.walk.units import Unit
 from chainstay.workflows.children import run_child
 from chainstay.workflows.outages import failure_of
-from chainstay.workflows.run_state import RunState, StoppedError
+from chainstay.workflows.run_state import RunState
 
 _LOGIN_TRY_SECONDS = 86_400.0
 """A worker that sees a new login wakes the run. In case that misses it, the call is tried again this often."""

@@ -18,13 +18,12 @@ from chainstay.protocol.decisions import Decision, with_checked_answer
 from chainstay.protocol.messages import Header, Value
 from chainstay.protocol.record import Counts, Failure, Record, usage_and_cost
 from chainstay.protocol.state import Child, Ending, Evaluated, State
+from chainstay.walk.graph_walk import GraphWalk
 from chainstay.workflows.alerts import alert
 from chainstay.workflows.batches import SESSION_PATIENCE, session_queue
 from chainstay.workflows.children import suspend_children
 from chainstay.workflows.decisions import Decisions
 from chainstay.workflows.events import keep_event
-from chainstay.workflows.graph_walk import GraphWalk
-from chainstay.workflows.jobs import RUNNERS
 from chainstay.workflows.memo import Memo, record_of
 from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, start_local
@@ -70,7 +69,7 @@ class Interpreter:
         self._told_parent = None if state.pending or state.children else ([], False)
         run.renewing = self._suspending
         decisions = self._decisions = Decisions(run)
-        self._walk = GraphWalk(StepDriver(run, decisions, RUNNERS))
+        self._walk = GraphWalk(StepDriver(run, decisions))
         reporting = asyncio.create_task(self._keep_reporting(run))
         while run.running_steps:
             try:

@@ -5,7 +5,7 @@ whenever no activity or child is in flight.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,9 +14,9 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import FailureError
 
-from chainstay.protocol.record import Failure, Usage, add_counts, total_tokens
 from chainstay.protocol.state import State
-from chainstay.workflows.outages import Outages
+from chainstay.walk.flow_run import FlowRun, StoppedError
+from chainstay.workflows.outages import Outages, failure_of
 
 T = TypeVar("T")
 
@@ -29,32 +29,21 @@ CRASH_RETRIES = RetryPolicy(
 _LONGEST_HISTORY_BYTES = 16 * 1024 * 1024
 
 
-class StoppedError(Exception):
-    """The run is ending, so nothing more starts."""
-
-
-class RunState:
+class RunState(FlowRun):
     """The state of a run under way, with what it has in flight."""
 
     def __init__(self, state: State, outages: Outages) -> None:
-        assert state.tuning
-        self.state = state
-        self.tuning = state.tuning
+        super().__init__(state)
         self.outages = outages
-        self.failure: Failure | None = None
         self.renewing = False
         """It starts nothing more, so that it can continue as new or be suspended."""
         self.activities = 0
         self.local_activities = 0
         self.running_children: dict[str, bool] = {}
         """For each, whether it is a sub-flow that can be asked to suspend itself, and has not been."""
-        self.running_steps = 0
         self.unpauses = 0
         self.events_come = 0
         self.events_unstored = 0
-        self.changed: set[str] = set(state.steps)
-        """The steps that the memo is behind on."""
-        self._handles: list[asyncio.Future[Any]] = []
         self._history = 0
 
     @property
@@ -69,39 +58,18 @@ class RunState:
         self.state.counter += 1
         return self.state.counter
 
-    def stop(self, failure: Failure) -> None:
-        """The first failure is the run's. It cancels whatever else is in flight."""
-        if self.failure is None:
-            self.failure = failure
-            for handle in self._handles:
-                handle.cancel()
-
     def event_came(self) -> None:
         """Signals lengthen the history even while no step reaches a checkpoint."""
         self.events_come += 1
         self.renewing |= self._should_renew()
 
-    def note(self, step: str, text: str) -> None:
-        if text not in self.state.steps[step].notes:
-            self.state.steps[step].notes.append(text)
-            self.changed.add(step)
+    def now(self) -> float:
+        return workflow.time()
 
-    def spend(self, step: str, usage: Usage) -> None:
-        if usage:
-            self.state.usage = add_counts(self.state.usage, usage)
-            self.state.steps[step].usage = add_counts(self.state.steps[step].usage, usage)
-            self.changed.add(step)
-            if self.tokens_left is not None and self.tokens_left < 0:
-                used = f"{total_tokens(self.state.usage):,} tokens"
-                message = f"The run has used {used}, more than its `max_total_tokens` of {self.state.max_tokens:,}."
-                self.stop(Failure(code="too_large", message=message, step=step))
-
-    @property
-    def tokens_left(self) -> int | None:
-        return None if self.state.max_tokens is None else self.state.max_tokens - total_tokens(self.state.usage)
+    def fault(self, error: Exception, step: str) -> None:
+        self.stop(failure_of(error, step))
 
     async def checkpoint(self) -> None:
-        """Comes before anything is started."""
         if not self.failure and (self.renewing or self._should_renew()):
             self.renewing = True
             await workflow.wait_condition(lambda: self.failure is not None)
@@ -125,14 +93,7 @@ class RunState:
             if left > 0:
                 await self.pause(left)
 
-    def forget(self, key: str) -> None:
-        """Drops what is kept for a unit that has ended, and for those inside it."""
-        for kept in (self.state.units, self.state.timers):
-            for name in [name for name in kept if name == key or name.startswith(f"{key}/")]:
-                del kept[name]
-
     async def local(self, name: str, message: Any, result: type[T], summary: str | None = None) -> T:
-        """Runs one of the small activities around the steps."""
         try:
             return await self.outages.outlast(
                 lambda: self.activity(lambda: start_local(name, message, result, summary), local=True), self.pause
@@ -166,14 +127,6 @@ class RunState:
             raise
         finally:
             self._handles.remove(handle)
-
-    async def together(self, *work: Awaitable[T]) -> list[T]:
-        """Runs things side by side, and leaves none of them running."""
-        results = await asyncio.gather(*work, return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results  # type: ignore[return-value]
 
     def _should_renew(self) -> bool:
         """Renewing holds every branch until the slowest call has ended, so it waits for a quiet moment while it can."""

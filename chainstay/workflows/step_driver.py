@@ -1,7 +1,6 @@
 """Drives one unit of calls to its outcome: batch after batch, with the waits and jobs between them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 
@@ -10,12 +9,14 @@ from temporalio import workflow
 from chainstay.protocol import names
 from chainstay.protocol.batch import Batch, BatchResult, Job, Outcome, Paused
 from chainstay.protocol.state import Progress
-from chainstay.workflows.batches import Unit, run_batch
+from chainstay.walk.flow_run import StoppedError
+from chainstay.walk.jobs import RUNNERS
+from chainstay.walk.units import Unit
+from chainstay.workflows.batches import run_batch
+from chainstay.workflows.children import run_flow
 from chainstay.workflows.decisions import Decisions
-from chainstay.workflows.outages import failure_of
-from chainstay.workflows.run_state import RunState, StoppedError
+from chainstay.workflows.run_state import RunState
 
-JobRunner = Callable[["StepDriver", Unit, Job], Awaitable[Outcome]]
 _LOST = "The worker that held the run's MCP sessions stopped, so the run went on with new ones."
 _DAY = 86_400.0
 
@@ -23,10 +24,9 @@ _DAY = 86_400.0
 class StepDriver:
     """Gives each batch what it asks for: a decision, a timer, the end of a pause, or jobs such as a sub-flow."""
 
-    def __init__(self, run: RunState, decisions: Decisions, runners: dict[str, JobRunner]) -> None:
+    def __init__(self, run: RunState, decisions: Decisions) -> None:
         self.run = run
         self._decisions = decisions
-        self._runners = runners
 
     async def settle(self, unit: Unit) -> Outcome:
         """Gives the same outcome again, with no call, until the unit is forgotten."""
@@ -37,7 +37,7 @@ class StepDriver:
             try:
                 progress.outcome = await self._drive(unit, progress, working)
             except Exception as error:
-                self.run.stop(failure_of(error, unit.step.id))
+                self.run.fault(error, unit.step.id)
                 await asyncio.gather(*working.values(), return_exceptions=True)
                 raise StoppedError from None
             state.wrote |= progress.outcome.wrote
@@ -97,7 +97,8 @@ class StepDriver:
         inner = replace(unit, key=key, scope=unit.scope | job.scope, row=row)
         if job.run:
             inner = replace(inner, run=job.run, shared_from=len(key))
-        job.outcome = await self._runners[job.kind](self, inner, job)
+        is_child = job.kind == "flow"
+        job.outcome = await (run_flow(self.run, inner, job) if is_child else RUNNERS[job.kind](self, inner, job))
         job.scope, job.data, job.run = {}, {}, None
         self.run.forget(key)
 

@@ -10,8 +10,8 @@ from temporalio.worker import Replayer, Worker
 
 from chainstay.json_schema.schema import Schema
 from chainstay.protocol.decisions import Decision
+from chainstay.walk.graph_walk import GraphWalk
 from chainstay.worker import ChainstayPlugin
-from chainstay.workflows.graph_walk import GraphWalk
 from tests.support.claude_script import by_turn, reply, tool_use
 from tests.support.delay import delaying_proxy
 from tests.support.flows import call, called, create, each, flow, ids, sub_flow, value

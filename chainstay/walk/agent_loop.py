@@ -6,14 +6,13 @@ from chainstay.protocol.batch import Job, Outcome
 from chainstay.protocol.conversation import PLACE, Heard, Next, Place
 from chainstay.protocol.messages import Value
 from chainstay.protocol.names import CLAUDE_TOOL, CLAUDE_TURN
-from chainstay.workflows.batches import Unit
-from chainstay.workflows.step_driver import StepDriver
+from chainstay.walk.units import Driver, Unit
 
 _NOT_FOR_CLAUDE = ("outcome_unknown", "cancelled")
 """Told of these, Claude would send the write again."""
 
 
-async def run_agent(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+async def run_agent(driver: Driver, unit: Unit, job: Job) -> Outcome:
     run = driver.run
     for note in job.data.pop("notes", ()):
         run.note(unit.step.id, note)
@@ -48,7 +47,7 @@ async def run_agent(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
         run.forget(key)
 
 
-async def _call_tools(driver: StepDriver, unit: Unit, key: str, place: Place, following: Next) -> dict[int, Outcome]:
+async def _call_tools(driver: Driver, unit: Unit, key: str, place: Place, following: Next) -> dict[int, Outcome]:
     parts = sorted((index, part) for part, indexes in following.calls.items() for index in indexes)
     calls = [
         _part(
@@ -76,7 +75,7 @@ def _part(unit: Unit, key: str, part: str, target: str, place: Place, results: d
     )
 
 
-async def _settle(driver: StepDriver, unit: Unit) -> Outcome:
+async def _settle(driver: Driver, unit: Unit) -> Outcome:
     outcome = await driver.settle(unit)
     for note in outcome.notes:
         driver.run.note(unit.step.id, note)

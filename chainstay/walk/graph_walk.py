@@ -3,17 +3,13 @@
 import asyncio
 from typing import Any, Literal
 
-from temporalio import workflow
-
 from chainstay.protocol import names
 from chainstay.protocol.batch import Outcome
 from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Failure
 from chainstay.protocol.state import Evaluated, Planned, Progress, Query, StepState, catcher_unit
-from chainstay.workflows.batches import Unit
-from chainstay.workflows.outages import failure_of
-from chainstay.workflows.run_state import StoppedError
-from chainstay.workflows.step_driver import StepDriver
+from chainstay.walk.flow_run import ParkedError, StoppedError
+from chainstay.walk.units import Driver, Unit
 
 _NEEDS_A_WRITE = "It needs the result of a call that the dry run did not send."
 
@@ -21,7 +17,7 @@ _NEEDS_A_WRITE = "It needs the result of a call that the dry run did not send."
 class GraphWalk:
     """Runs a flow's steps in their order, each in a task of its own."""
 
-    def __init__(self, driver: StepDriver) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._run = driver.run
         self._steps = self._run.state.steps
@@ -39,6 +35,10 @@ class GraphWalk:
                 self._catchers[caught].append(step)
         self._tasks: set[asyncio.Task[None]] = set()
         self._start_ready(self._run.state.plan)
+
+    async def ended(self) -> None:
+        while running := [task for task in self._tasks if not task.done()]:
+            await asyncio.wait(running)
 
     def _start_ready(self, candidates: list[Planned]) -> None:
         for step in candidates:
@@ -62,10 +62,10 @@ class GraphWalk:
             state.ended = True
             self._run.changed.add(step.id)
             self._start_ready(self._children[step.id])
-        except StoppedError:
+        except (StoppedError, ParkedError):
             pass
         except Exception as error:
-            self._run.stop(failure_of(error, step.id))  # A run that hung would hide even a fault of ours.
+            self._run.fault(error, step.id)  # A run that hung would hide even a fault of ours.
         finally:
             self._run.running_steps -= 1
 
@@ -79,7 +79,7 @@ class GraphWalk:
         await run.checkpoint()
         unit = Unit(step, key, run.state.scope(step.reads) | seen)
         if state.status not in ("running", "failed"):
-            state.status, state.started = "running", workflow.time()
+            state.status, state.started = "running", run.now()
             run.changed.add(step.id)
         try:
             outcome, labels = await self._attempt(unit)
@@ -160,8 +160,9 @@ class GraphWalk:
             state.status = "cancelled" if outcome.error.code == "cancelled" else "failed"
         else:
             state.status = "skipped" if outcome.skipped else "completed"
+        now = self._run.now()
         # The workflow's clock stands still during a local activity.
-        state.seconds = round(max(workflow.time() - (state.started or workflow.time()), outcome.seconds), 3)
+        state.seconds = round(max(now - (state.started or now), outcome.seconds), 3)
         state.error, state.rows, state.preview = outcome.error, outcome.rows, outcome.preview
         state.attempts, state.partial = outcome.attempts, outcome.partial
         for note in outcome.notes:

@@ -1,4 +1,4 @@
-"""The calls that need the workflow: timers, sub-flows and rounds."""
+"""The calls that are made of waits and of other calls: timers and rounds."""
 
 from dataclasses import replace
 
@@ -7,32 +7,16 @@ from chainstay.protocol.batch import Job, Outcome
 from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Failure
 from chainstay.protocol.state import Query, Round
-from chainstay.workflows.agent_loop import run_agent
-from chainstay.workflows.batches import Unit
-from chainstay.workflows.children import run_sub_flow
-from chainstay.workflows.run_state import StoppedError
-from chainstay.workflows.step_driver import JobRunner, StepDriver
+from chainstay.walk.agent_loop import run_agent
+from chainstay.walk.units import Driver, JobRunner, Unit
 
 
-async def run_wait(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+async def run_wait(driver: Driver, unit: Unit, job: Job) -> Outcome:
     await driver.run.sleep(unit.key, job.data["left"])
     return Outcome(value=Value(data={"seconds": job.data["seconds"]}))
 
 
-async def run_flow(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
-    run = driver.run
-    summary = (unit.summary or unit.step.summary) + f", row {unit.row}" * bool(unit.row)
-    outcome = await run_sub_flow(run, unit.step.id, job.data, summary, unit.row)
-    run.state.session_worker = run.state.session_worker or outcome.session_worker
-    run.state.witness = outcome.witness or run.state.witness
-    run.spend(unit.step.id, outcome.usage)
-    if outcome.error and outcome.error.code == "storage":  # No fallback may write while the store cannot be trusted.
-        run.stop(outcome.error.model_copy(update={"step": unit.step.id}))
-        raise StoppedError
-    return outcome
-
-
-async def run_rounds(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
+async def run_rounds(driver: Driver, unit: Unit, job: Job) -> Outcome:
     run, place = driver.run, job.data
     while True:
         number = place.setdefault("round", 0)
@@ -69,4 +53,4 @@ async def run_rounds(driver: StepDriver, unit: Unit, job: Job) -> Outcome:
         run.forget(key)
 
 
-RUNNERS: dict[str, JobRunner] = {"wait": run_wait, "flow": run_flow, "repeat": run_rounds, "agent": run_agent}
+RUNNERS: dict[str, JobRunner] = {"wait": run_wait, "repeat": run_rounds, "agent": run_agent}
