@@ -170,7 +170,8 @@ class StepRows(TableRows):
     async def _may_have_text(self, page: int, done: DonePage | None, text: str) -> bool:
         if not text or (done is None and await self._blobs.names(page_folder(self._folder, page))):
             return True
-        source = [] if done and self._step.mode == "merge" and not self._step.overwrite else [self.table.pages[page]]
+        all_kept = done and self._step.mode == "merge" and not (self._step.overwrite or done.tally.counts.dropped)
+        source = [] if all_kept else [self.table.pages[page]]
         keys = [key for key, _ in (*source, *((*done.kept[0], *done.added[0]) if done else ()))]
         return any(_may_hold(content, text) for content in await self._blobs.get_all(keys))
 
@@ -192,7 +193,7 @@ class StepRows(TableRows):
         for row in found:
             item, entry = items[row.number - 1 - start], cast(Entry, row.entry)
             kept, added = shape(self._step, [item], [entry], rows.Diverted())
-            row.output = kept + added
+            row.output = [rows.untouched(item)] if "dropped" in entry else kept + added
             if self._step.mode == "merge" and kept:
                 row.cells = _unmarked(kept[0])
             else:

@@ -69,7 +69,7 @@ async def single_entry(runtime: Runtime, folder: str) -> Entry | None:
 
 
 async def step_output(runtime: Runtime, run: Run, name: str, record: StepRecord) -> Value:
-    """As later steps read it. A table that has not completed gives its rows so far, and any other such step null."""
+    """Its own, and not a catcher's. A table that has not completed gives its rows so far, and any other step null."""
     step, calls = await find_step(runtime, run, name), await latest_calls(runtime, run, name, record)
     if calls and calls.source is not None:
         assert isinstance(step, CallStep)

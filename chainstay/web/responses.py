@@ -18,7 +18,7 @@ from chainstay.runs.exports import table_of
 from chainstay.runs.listing import counts_so_far, row_counts, seconds_taken
 from chainstay.runs.waits import question_of
 from chainstay.web.console import console_of
-from chainstay.words import counted, duration, printable
+from chainstay.words import counted, dollars, duration, printable
 
 _NOTICE = "chainstay_notice"
 
@@ -92,6 +92,6 @@ _templates.filters |= {
     "ticked": _ticked,
     "number": "{:,}".format,
     "duration": _duration,
-    **{each.__name__: each for each in (as_text, shorten, counted, total_tokens, question_of)},
+    **{each.__name__: each for each in (as_text, shorten, counted, dollars, total_tokens, question_of)},
     **{each.__name__: each for each in (counts_so_far, row_counts, seconds_taken, excerpt, start_of, table_of)},
 }

@@ -2,6 +2,7 @@
 
 import threading
 
+from chainstay.words import dollars
 from tests.support.claude_script import by_turn, hold, reply, tool_use
 from tests.support.console import serving
 from tests.support.flows import call, called, each, flow, ids, sub_flow, value
@@ -89,6 +90,16 @@ async def test_the_grid_pages_filters_finds_and_downloads(idle_project, console,
     await console.get(f"/downloads/{run.id}", 400, format="../x")
 
 
+async def test_rows_that_were_dropped_or_sent_together_are_found(idle_project, console, ledger):
+    tags = {"tags": "{{ chunk | map(attribute='name') | list }}"}
+    step = each("look", "inspect", keep="row.name != 'Bo'", rows_per_call=5, arguments=tags)
+    run = await idle_project.run(flow(ledger, step), rows=[{"name": name} for name in ("Ann", "Bo", "Cy")])
+    page = await console.get(f"/runs/{run.id}", step="look", find="bo")
+    assert page.rows == ["2 Dropped Bo"] and "2 succeeded 1 dropped" in page.text
+    assert [row["name"] for row in await console.table(page.links["CSV"])] == ["Bo"]
+    assert "one of 2 rows in a single call" in (await console.get(f"/runs/{run.id}", step="look", row=3)).text
+
+
 async def test_a_table_under_way_shows_its_rows_and_can_be_cancelled(idle_project, console, ledger):
     ledger.fault(tool="create", where={"id": 2}, hold=True)
     run = await idle_project.start(flow(ledger, each("write", "create", concurrency=1)), rows=ids(4))
@@ -143,8 +154,10 @@ async def test_an_agents_conversation_shows_as_it_goes(idle_project, console, le
     page = await console.sees(f"/runs/{run.id}", "Writing The answer is")
     assert "Prompt What is 7? Claude turn 1 · 15 tokens" in page.text and "seven." not in page.text
     go_on.set()
-    await idle_project.wait(run.id)
+    cost = (await idle_project.wait(run.id)).cost_usd
     page = await console.get(f"/runs/{run.id}", step="agent")
+    assert cost and page.text.count(f"30 tokens · {dollars(cost)}") == 2
+    await console.sees("/", dollars(cost), status="completed")
     assert (
         "get on acme" in page.text and "Claude was told name item 7" in page.text and "fail on acme Failed" in page.text
     )
