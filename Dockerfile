@@ -17,7 +17,7 @@ COPY flows /app/flows
 USER 10001
 WORKDIR /app
 ENV CHAINSTAY_HOME=/state CHAINSTAY_DATA=/data CHAINSTAY_MONITOR=0.0.0.0:9464
-EXPOSE 9464
+EXPOSE 8240 9464
 HEALTHCHECK --interval=10s --timeout=8s --start-period=30s \
     CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9464/readyz')"]
 ENTRYPOINT ["tini", "--"]

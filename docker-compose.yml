@@ -1,4 +1,4 @@
-# Temporal on PostgreSQL, its web UI and a worker. See docs/deploy.md.
+# Temporal on PostgreSQL, its web UI, and a worker with the console. See docs/deploy.md.
 name: chainstay
 
 services:
@@ -89,6 +89,8 @@ services:
 
   worker:
     build: .
+    # The console stays locked until .env has a CHAINSTAY_WEB_TOKEN.
+    command: [chainstay, worker, --web, "0.0.0.0:8240"]
     restart: unless-stopped
     depends_on:
       namespace: {condition: service_completed_successfully}
@@ -103,6 +105,7 @@ services:
       - state:/state
       - data:/data
     ports:
+      - 127.0.0.1:8240:8240
       - 127.0.0.1:9464:9464
     # Keep this above the longest `timeout` of a call: a worker that is killed leaves its writes in flight in doubt.
     stop_grace_period: 10m

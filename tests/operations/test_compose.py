@@ -20,6 +20,12 @@ def test_the_compose_file_is_valid_with_health_checks_and_ports_on_loopback(serv
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
 
 
+def test_the_worker_serves_the_console_on_a_published_port(services):
+    *command, address = services["worker"]["command"]
+    assert command == ["chainstay", "worker", "--web"]
+    assert address in [f"0.0.0.0:{port['target']}" for port in services["worker"]["ports"]]
+
+
 def test_the_server_and_its_tools_are_of_one_version_and_each_job_is_waited_for(services):
     version = services["temporal"]["image"].removeprefix("temporalio/server:")
     assert {services[job]["image"] for job in JOBS} == {f"temporalio/admin-tools:{version}"}
