@@ -22,6 +22,7 @@ Code = Literal[
     "too_large",
     "model_error",
     "script_error",
+    "sql_error",
     "failed",
     "cancelled",
     "storage",

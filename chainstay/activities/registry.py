@@ -34,6 +34,7 @@ from chainstay.activities.repeat import repeat
 from chainstay.activities.save_overflow import save_overflow
 from chainstay.activities.script import script
 from chainstay.activities.set_values import set_values
+from chainstay.activities.sql import sql
 from chainstay.activities.sub_flow import sub_flow
 from chainstay.activities.suspend_run import suspend_run
 from chainstay.activities.wait import wait
@@ -47,7 +48,7 @@ from chainstay.protocol.batch import Batch, BatchResult
 
 _NODE_TYPES = (
     *(mcp_call, discover_tools, mcp_resource, mcp_prompt, mcp_message_stream, agent, claude_turn, claude_tool),
-    *(set_values, script, http, sub_flow, read_table, write_table, wait, wait_for, approval, log, fail),
+    *(set_values, script, sql, http, sub_flow, read_table, write_table, wait, wait_for, approval, log, fail),
 )
 _AROUND_THE_STEPS = (
     *(begin, evaluate, repeat, judge_round, gather_rounds, check_pause, record_decision, notify),

@@ -1,4 +1,4 @@
-"""What `check` looks for beyond a file's own shape: sub-flows, scripts, and the servers as they are now."""
+"""What `check` looks for beyond a file's own shape: sub-flows, scripts, queries, and the servers as they are now."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from chainstay.cli.common import say
 from chainstay.cli.output.wording import command
 from chainstay.cli.servers import Servers
 from chainstay.clients.javascript import JavaScript
+from chainstay.clients.sql.client import DuckDB
 from chainstay.connections import policy
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.errors import ChainstayError, suggest
@@ -26,6 +27,7 @@ from chainstay.nodes.agent import Agent
 from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.nodes.script import Script
+from chainstay.nodes.sql import Sql
 from chainstay.runs import once
 from chainstay.storage.blobs import STORE_ERRORS, Blobs
 from chainstay.templates.render import texts, uses_data
@@ -50,6 +52,7 @@ async def find_problems(servers: Servers, path: Path, *, live: bool = False) -> 
             await checker.check(path.resolve())
     finally:
         await checker.engine.close()
+        await checker.database.close()
     return sorted(map(servers.secrets.redact, checker.lines), key=_file_and_line)
 
 
@@ -107,6 +110,7 @@ class _Checker:
         self._seen: set[Path] = set()
         self._listings: dict[Any, dict[str, policy.Tool] | None] = {}
         self.engine = JavaScript()
+        self.database = DuckDB()
         self.lines: dict[str, None] = {}
 
     def attempt(self, function: Any, *arguments: Any) -> Any:
@@ -127,6 +131,9 @@ class _Checker:
         for at, script in scripts_of(file.flow):
             if message := await self.engine.syntax_error(script.javascript):
                 problems.append(Problem(at, message))
+        for index, step in enumerate(file.flow.steps):
+            if isinstance(step, Sql) and (message := await self.database.problem(step.query, step.tables, step.params)):
+                problems.append(Problem(("steps", index, "query"), " ".join(message.split())))
         for index, step in enumerate(file.flow.steps if self._live else ()):
             async for at, message in self._against_servers(file.flow, step):
                 problems.append(Problem(("steps", index, *at), f"step {step.id}: {message}"))

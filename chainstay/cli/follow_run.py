@@ -24,7 +24,15 @@ from chainstay.worker import build_worker
 
 WAITING = 3
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_FIXED_BY_AN_EDIT = {"invalid_flow", "invalid_input", "template", "invalid_arguments", "script_error", "failed"}
+_FIXED_BY_AN_EDIT = {
+    "invalid_flow",
+    "invalid_input",
+    "template",
+    "invalid_arguments",
+    "script_error",
+    "sql_error",
+    "failed",
+}
 """A plain retry has the same flow, so for these it takes a reload."""
 _LOGIN_TRY_SECONDS = 2.0
 """A wait for a login is out of sight while the run tries the call again."""

@@ -1,1 +1,1 @@
-"""The outside world: MCP, Claude, HTTP, JavaScript and table files. Nothing here knows of runs."""
+"""The outside world: MCP, Claude, HTTP, JavaScript, SQL and table files. Nothing here knows of runs."""

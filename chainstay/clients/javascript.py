@@ -6,10 +6,6 @@ import marshal
 import os
 import re
 import sys
-import time
-from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,23 +13,18 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from chainstay import limits
+from chainstay.clients.child_pool import ChildEndedError, ChildPool, read_reply
 from chainstay.errors import ChainstayError
 
 _PROCESSES = 32
 _PER_SCRIPT = 8  # so that one runaway script over many rows cannot fill the pool
-_QUICK_CALLS = min(os.cpu_count() or 1, 4)
-_QUICK_SECONDS = 0.1
-_RETIRE_SECONDS = 1.0  # a child that worked this long may be holding much memory
 _LONG_NUMBER = re.compile(r"[:,\[]-?\d{16}")
 _FRAME = re.compile(r"\(<input>:(\d+)|\A<input>:(\d+)\S*\Z")  # a call, or the place of a syntax error
 
 
 class JavaScript:
     def __init__(self) -> None:
-        self._idle: list[Process] = []
-        self._children: dict[Process, asyncio.Task[Any]] = {}
-        self._room = asyncio.Semaphore(_PROCESSES)
-        self._quick = asyncio.Semaphore(_QUICK_CALLS)
+        self._pool = ChildPool(_command, {}, size=_PROCESSES, spare=_PER_SCRIPT)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(self, body: str, variables: dict[str, Any], *, seconds: float = limits.SCRIPT_SECONDS) -> Any:
@@ -56,23 +47,23 @@ class JavaScript:
         return None
 
     async def close(self) -> None:
-        self._idle.clear()
-        for child in self._children:
-            _kill(child)
-        await asyncio.gather(*self._children.values())
+        await self._pool.close()
 
     async def _call(self, body: str, parameters: str, arguments: str | None, seconds: float) -> Any:
         source = f"(function ({parameters}) {{\n{body}\n}})"
         request = marshal.dumps((source, arguments, bool(arguments and _LONG_NUMBER.search(arguments))))
-        async with self._shares.setdefault(body, asyncio.Semaphore(_PER_SCRIPT)), self._room, self._child() as child:
-            assert child.stdin
-            try:
+        try:
+            async with self._shares.setdefault(body, asyncio.Semaphore(_PER_SCRIPT)), self._pool.child() as child:
+                assert child.stdin
                 async with asyncio.timeout(seconds):
                     child.stdin.write(b"%d\n%b" % (len(request), request))
-                    kind, reply = await _reply(child)
-            except TimeoutError:
-                message = f"The script was stopped after {seconds:g} s. Look for an endless loop, or do less in it."
-                raise ChainstayError("script_error", message) from None
+                    kind, reply = await read_reply(child)
+        except TimeoutError:
+            message = f"The script was stopped after {seconds:g} s. Look for an endless loop, or do less in it."
+            raise ChainstayError("script_error", message) from None
+        except ChildEndedError:
+            message = "The script's process ended without an answer. Check that the machine has memory to spare."
+            raise ChainstayError("script_error", message) from None
         if kind == b"large":
             message = f"The script's result is over {limits.RESULT_BYTES // limits.MB} MB. Return less."
             raise ChainstayError("too_large", message)
@@ -83,72 +74,14 @@ class JavaScript:
         except RecursionError:
             raise ChainstayError("too_large", "The script's result is nested too deeply. Flatten it.") from None
 
-    @asynccontextmanager
-    async def _child(self) -> AsyncIterator[Process]:
-        """Lends a child. Quick calls queue for a few; one that runs long gives up its place, and the pool grows."""
-        await self._quick.acquire()
-        holding = True
 
-        def make_way() -> None:
-            nonlocal holding
-            if holding:
-                holding = False
-                self._quick.release()
-
-        timer = asyncio.get_running_loop().call_later(_QUICK_SECONDS, make_way)
-        child = None
-        reusable = False
-        try:
-            self._idle = [each for each in self._idle if each.returncode is None]
-            if self._idle:
-                child = self._idle.pop()
-            else:
-                child = await self._start()
-                await _reply(child)
-            started = time.monotonic()
-            yield child
-            reusable = time.monotonic() - started < _RETIRE_SECONDS and len(self._idle) < _PER_SCRIPT
-        finally:
-            if child and reusable:
-                self._idle.append(child)
-            elif child:
-                _kill(child)
-            timer.cancel()
-            make_way()
-
-    async def _start(self) -> Process:
-        library = find_spec("_quickjs")
-        if library is None or library.origin is None:
-            raise ChainstayError("script_error", "Scripts need QuickJS. Install it with: pip install quickjs-ng")
-        program = Path(__file__).with_name("javascript_child.py")
-        settings = (Path(library.origin).parent, os.getpid(), limits.SCRIPT_MEMORY, limits.RESULT_BYTES)
-        child = await asyncio.create_subprocess_exec(
-            *map(str, (sys.executable, "-I", "-S", program, *settings)),
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=DEVNULL,
-            env={},
-            limit=limits.MB,
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
-        self._children[child] = asyncio.create_task(child.wait())
-        self._children[child].add_done_callback(lambda _: self._children.pop(child))
-        return child
-
-
-async def _reply(child: Process) -> tuple[bytes, bytes]:
-    assert child.stdout
-    try:
-        kind, size = (await child.stdout.readuntil()).split()
-        return kind, await child.stdout.readexactly(int(size))
-    except (asyncio.IncompleteReadError, OSError):
-        message = "The script's process ended without an answer. Check that the machine has memory to spare."
-        raise ChainstayError("script_error", message) from None
-
-
-def _kill(child: Process) -> None:
-    with suppress(ProcessLookupError):
-        child.kill()
+def _command() -> list[Any]:
+    library = find_spec("_quickjs")
+    if library is None or library.origin is None:
+        raise ChainstayError("script_error", "Scripts need QuickJS. Install it with: pip install quickjs-ng")
+    program = Path(__file__).with_name("javascript_child.py")
+    settings = (Path(library.origin).parent, os.getpid(), limits.SCRIPT_MEMORY, limits.RESULT_BYTES)
+    return [sys.executable, "-I", "-S", program, *settings]
 
 
 def _explain(error: str, body: str, parameters: str) -> str:

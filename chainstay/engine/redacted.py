@@ -5,7 +5,7 @@ templates are watched: what one makes from such a text is a redacted text as wel
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from chainstay.errors import ChainstayError
@@ -14,7 +14,7 @@ from chainstay.protocol.messages import Run, Value
 from chainstay.secrets.redaction import REDACTED, holds_mark
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.blobs import Blobs
-from chainstay.templates.render import WATCHER, Scope
+from chainstay.templates.render import WATCHER, Scope, texts
 
 _STAND_IN = "0aZ-9.Qx/7_k3Jw+5Yb"
 """Takes the mark's place in a second rendering. What then comes out differently was made from the credential."""
@@ -102,6 +102,26 @@ class RedactedTexts:
             elif name in scope and name not in self._never and (other := self._swap(scope[name])) is not scope[name]:
                 changed[name] = other
         return {**scope, **changed} if changed else None
+
+    async def through(self, compute: Callable[[Any], Awaitable[Any]], given: Any) -> Any:
+        """The rows that `compute` makes of `given`, with the mark in each text that it made from a redacted one.
+
+        Their order may depend on that text, so a text counts as untouched if the second result has it anywhere.
+        """
+        rows = await compute(given)
+        if not self._known or (swapped := await asyncio.to_thread(self._swap, given)) is given:
+            return rows
+        other = await compute(swapped)
+
+        def with_marks(value: Any, untouched: set[str]) -> Any:
+            if isinstance(value, str) and value not in untouched:
+                value = value if holds_mark(value.encode()) else REDACTED
+                self.add([value])
+            if isinstance(value, dict):
+                return {key: with_marks(item, untouched) for key, item in value.items()}
+            return [with_marks(item, untouched) for item in value] if is_list(value) else value
+
+        return await asyncio.to_thread(lambda: with_marks(rows, {text for row in other for _, text in texts(row)}))
 
     def _swap(self, value: Any) -> Any:
         """The very same object if it holds no redacted text."""

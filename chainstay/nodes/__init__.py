@@ -14,6 +14,7 @@ from chainstay.nodes.mcp_resource import McpResource
 from chainstay.nodes.read_table import ReadTable
 from chainstay.nodes.script import Script
 from chainstay.nodes.set_values import SetValues
+from chainstay.nodes.sql import Sql
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.nodes.wait import Wait
 from chainstay.nodes.wait_for import WaitFor
@@ -35,6 +36,7 @@ NODES = by_type(
     Agent,
     SetValues,
     Script,
+    Sql,
     Http,
     SubFlow,
     ReadTable,

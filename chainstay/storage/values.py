@@ -2,21 +2,21 @@
 
 import asyncio
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from chainstay import exact_json
-from chainstay.json_values import Row, digest, dumps, dumps_flat, loads
-from chainstay.notation import find_cells, may_hold_cells, notations_in, with_notations
+from chainstay.flow.table_pages import decode, encode_pages, notations_line
+from chainstay.json_values import Row, digest, dumps, loads
+from chainstay.notation import find_cells
 from chainstay.protocol.messages import Value
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.once_keys import JOBS
 
 INLINE_BYTES = 8 * 1024
-PAGE_ROWS = 500
-PAGE_BYTES = 2 * 1024 * 1024
+PAGES_AT_ONCE = 16
 
 Page = tuple[str, int]
 """A page's key, and how many rows it holds."""
@@ -52,13 +52,20 @@ class Table(Sequence[Any]):
         return {"$table": self.key, "rows": self._count}
 
     def page(self, number: int) -> list[Any]:
-        items = self._blobs.load_blocking(self.pages[number][0], _read)
+        items = self._blobs.load_blocking(self.pages[number][0], decode)
         rows = [Row(item) if isinstance(item, dict) else item for item in items]
         columns = self.columns
         for row in rows:
             if isinstance(row, Row):
                 row.columns = columns
         return rows
+
+    async def raw_pages(self) -> AsyncIterator[bytes]:
+        """The pages as they are stored, for a process that parses them itself."""
+        keys = [key for key, _ in await asyncio.to_thread(getattr, self, "pages")]
+        for start in range(0, len(keys), PAGES_AT_ONCE):
+            for content in await asyncio.gather(*map(self._blobs.get, keys[start : start + PAGES_AT_ONCE])):
+                yield content
 
     def __len__(self) -> int:
         return self._count
@@ -99,7 +106,7 @@ class Values:
         # Temporal's payloads would round a long number, and have no room for a cell's notation.
         if len(content) <= INLINE_BYTES and exact_json.tag_json(content) == content and not any(find_cells([value])):
             return Value(data=loads(content), tables=tables)
-        blob = await asyncio.to_thread(lambda: self._store(content + _notations(value)))
+        blob = await asyncio.to_thread(lambda: self._store(content + notations_line(value)))
         return Value(blob=blob, tables=tables)
 
     async def unpack(self, value: Value) -> Any:
@@ -115,32 +122,26 @@ class Values:
 
     def write_pages(self, rows: Iterable[Any]) -> tuple[list[Page], list[str]]:
         """Stores rows, and gives their pages and columns. Blocks."""
-        pages: list[Page] = []
         columns: dict[str, Any] = {}
-        page: list[bytes] = []
-        with_cells: dict[int, Any] = {}
-        size = 0
-
-        def flush() -> None:
-            pages.append((self._store(b"[%s]%s" % (b",".join(page), _notations(with_cells))), len(page)))
-            page.clear()
-            with_cells.clear()
-
-        for row in rows:
-            if isinstance(row, dict):
-                columns.update(row)
-            if may_hold_cells(row):
-                with_cells[len(page)] = row
-                page.append(dumps(row))
-            else:
-                page.append(dumps_flat(row))
-            size += len(page[-1])
-            if len(page) == PAGE_ROWS or size > PAGE_BYTES:
-                flush()
-                size = 0
-        if page:
-            flush()
+        pages = [(self._store(content), count) for content, count in encode_pages(rows, columns)]
         return pages, list(columns)
+
+    async def table_of_pages(self, pages: AsyncIterable[tuple[bytes, int]], columns: Iterable[str]) -> Table:
+        """Stores pages that another process has encoded. `columns` is read after the last."""
+        stored: list[Page] = []
+        waiting: dict[str, bytes] = {}
+
+        async def flush() -> None:
+            await asyncio.gather(*(self.blobs.put(key, content) for key, content in waiting.items()))
+            waiting.clear()
+
+        async for content, count in pages:
+            stored.append((self._key(content), count))
+            waiting[stored[-1][0]] = content
+            if len(waiting) == PAGES_AT_ONCE:
+                await flush()
+        await flush()
+        return await asyncio.to_thread(self.join, [(stored, list(columns))])
 
     def join(self, parts: Iterable[tuple[list[Page], list[str]]]) -> Table:
         """One table from runs of pages. Blocks."""
@@ -152,13 +153,16 @@ class Values:
         key = self._store(dumps({"pages": pages, "columns": list(columns)}))
         return Table(self.blobs, key, sum(count for _, count in pages))
 
+    def _key(self, content: bytes) -> str:
+        return f"{self._journal}/values/{digest(content)}"
+
     def _store(self, content: bytes) -> str:
-        key = f"{self._journal}/values/{digest(content)}"
+        key = self._key(content)
         self.blobs.put_blocking(key, content)
         return key
 
     def _load(self, key: str) -> Any:
-        return self.blobs.load_blocking(key, _read)
+        return self.blobs.load_blocking(key, decode)
 
     def _with_tables(self, data: Any, tables: list[str]) -> Any:
         if isinstance(data, list):
@@ -181,13 +185,3 @@ def serialise(value: Any) -> tuple[bytes, list[str]]:
         return table.handle()
 
     return dumps(value, tables=handle), list(dict.fromkeys(tables))
-
-
-def _notations(value: Any) -> bytes:
-    """A second line for the value's blob if it has cells with two readings: each notation, and where it applies."""
-    return b"\n" + dumps(found) if (found := notations_in(value)) else b""
-
-
-def _read(content: bytes) -> Any:
-    data, _, notations = content.partition(b"\n")
-    return with_notations(loads(data), loads(notations) if notations else [])
