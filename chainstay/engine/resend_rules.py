@@ -27,7 +27,7 @@ from chainstay.protocol.batch import Job
 from chainstay.protocol.record import Failure, Usage, add_counts
 from chainstay.storage.entries import ANY_TIME, Doubt, Entry, Setback
 from chainstay.storage.once_keys import KeyRecord
-from chainstay.storage.values import serialise
+from chainstay.storage.values import Table, serialise
 
 _CHECK = "It may or may not have taken effect, and it was not sent again. Check the server."
 _LOOK_SECONDS = 5.0
@@ -273,6 +273,8 @@ class ResendRules:
                     raise
                 value = None  # The path was written for the write's own answer.
             output = step.with_value(output, value)
+        if self._shared.table and step.reads_files and isinstance(value, Table):
+            value, entry["stored"] = value.handle(), True
         entry["value"] = value if self._shared.table else (await values.pack(output)).model_dump()
         entry.pop("rest", None)
         if self._shared.table and (rest := step.rest(output)):

@@ -1,20 +1,28 @@
 from typing import Any, Literal
 
 from chainstay.flow.fields import Columns, Text
-from chainstay.flow.step import Step
+from chainstay.flow.step import CallStep
 
 
-class ReadTable(Step):
-    """Reads a CSV, TSV, xlsx, JSON or JSON Lines file. Output: `rows`."""
+class ReadTable(CallStep):
+    """Reads a CSV, TSV, xlsx, JSON or JSON Lines file. Output: `rows`.
+
+    With `for_each` it reads a file for each row, and gives the rows of them all.
+    """
 
     activity = "chainstay.read_table"
     effect = "none"
     reads_files = True
     outputs = ("rows",)
+    refused = ("select", "first_only", "once", "fail_when", "repeat", "rows_per_call")
 
     type: Literal["read_table"] = "read_table"
     path: str
-    """Relative to the worker's data folder, which a path made from data cannot leave."""
+    """Relative to the worker's data folder, which a path made from data cannot leave. Its file name may hold `*`."""
+    file_column: Text | None = None
+    """A column to add, with the name of the file that each row is from."""
+    mode: Literal["merge", "replace", "append"] = "replace"
+    """With `for_each`, a file's rows take the place of the row that names it, unless this says otherwise."""
     sheet: Text | None = None
     """The sheet of a workbook."""
     columns: Columns = {}

@@ -95,6 +95,8 @@ class Entry(TypedDict, total=False):
     value: Any
     rest: list[Any]
     """The parts of a row's answer that `value` lacks."""
+    stored: bool
+    """Its value is the handle of a table."""
     notations: list[Any]
     """Those of the cells in a row's `value`."""
     output: dict[str, Any]

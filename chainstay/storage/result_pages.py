@@ -1,7 +1,8 @@
 """A step's output table, put together a page at a time from its source rows and their entries."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from chainstay.flow import rows
@@ -140,9 +141,32 @@ def shape(
     return kept, added
 
 
+def _shape_stored(
+    blobs: Blobs, step: CallStep, items: list[Any], entries: list[Entry], diverted: rows.Diverted
+) -> tuple[Iterator[rows.Cells], list[rows.Cells]]:
+    """As `shape`, for calls whose values are stored tables. Those that are appended are known once the others end."""
+    added: list[rows.Cells] = []
+
+    def kept() -> Iterator[rows.Cells]:
+        for item, entry in zip(items, entries, strict=True):
+            entry = entry if entry["state"] in SETTLED else entry.get("before", entry)
+            if entry["state"] == "ok" and "stored" in entry:
+                table = Table(blobs, entry["value"]["$table"], entry["value"]["rows"])
+                if step.mode == "replace" and not step.into:
+                    yield from map(rows.untouched, table)  # A page at a time, since a file may be long.
+                    continue
+                entry = entry | {"value": list(table)}
+            own, more = shape(step, [item], [entry], diverted)
+            yield from own
+            added.extend(more)
+
+    return kept(), added
+
+
 def write_page(values: Values, step: CallStep, items: list[Any], entries: list[Entry]) -> DonePage:
     diverted = rows.Diverted()
-    kept, added = map(values.write_pages, shape(step, items, entries, diverted))
+    shaped = partial(_shape_stored, values.blobs) if step.reads_files else shape
+    kept, added = map(values.write_pages, shaped(step, items, entries, diverted))
     return DonePage(tally=tally(entries), kept=kept, added=added, diverted=list(diverted.items()))
 
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from chainstay.errors import ChainstayError
 from chainstay.testing import FlowTester
 from tests.support.flows import call, called, each, flow, ids
 
@@ -21,19 +20,19 @@ async def test_the_query_is_no_template_and_its_parameters_are(project):
 
 
 async def test_a_failed_row_is_written_only_once_a_retry_has_mended_it(project, ledger):
-    ledger.fault(tool="get", arguments={"id": "1"}, error="No such id")
+    ledger.fault(tool="get", where={"id": 1}, error="No such id")
     steps = [
         each("look", "get", continue_on_error=True),
         sql("SELECT id FROM t ORDER BY id DESC", t="steps.look.rows"),
         each("save", "create", over="steps.q.rows"),
     ]
     record = await project.run(flow(ledger, *steps), rows=ids(3))
-    assert called(ledger, "create") == ["0", "2"]
+    assert called(ledger, "create") == [0, 2]
     assert [row.get("_error_step") for row in record.output["rows"]] == [None, "look", None]
     assert "1 row that failed rows went into (1 in t)" in record.steps["q"].notes[0]
     ledger.clear_faults()
     await project.retry(record.id)
-    assert called(ledger, "create") == ["0", "1", "2"]
+    assert called(ledger, "create") == [0, 1, 2]
 
 
 async def test_a_dry_run_runs_the_query_and_checks_what_follows(project, ledger):
@@ -53,8 +52,8 @@ async def test_what_a_query_makes_of_a_redacted_result_is_not_sent_onward(projec
     monkeypatch.setenv("ACME_TOKEN", KEY)
     steps = [
         call("leak", "inspect", q={"k": "${ACME_TOKEN}", "said": "Dear [redacted]"}),
-        sql(f"SELECT {column} AS id FROM t", t="[steps.leak.result.q]"),
-        each("save", "create", over="steps.q.rows"),
+        sql(f"SELECT {column} AS note FROM t", t="[steps.leak.result.q]"),
+        call("save", "create", id=1, note="{{ row.note }}") | {"for_each": "{{ steps.q.rows }}"},
     ]
     record = await project.run(flow(ledger, *steps))
     assert (record.error and record.error.code, len(ledger.calls("create"))) == (None if sent else "blocked", sent)
@@ -69,14 +68,16 @@ async def test_mistakes_fail_the_step_at_once(project, monkeypatch):
     ):
         record = await project.run(flow(None, step), rows=ids(1))
         assert (record.error.code, said in record.error.message, record.steps["q"].attempts) == (code, True, 1)
-    with pytest.raises(ChainstayError, match="no name for SQL"):
-        await project.run(flow(None, sql("SELECT 1", **{"a b": "rows"})))
+    assert "no name for SQL" in (await project.run(flow(None, sql("SELECT 1", **{"a b": "rows"})))).error.message
 
 
 async def test_check_finds_a_syntax_error(idle_project):
     text = "steps:\n  - id: q\n    type: sql\n    query: |\n      SELECT 1\n      FORM t x\n"
     done = idle_project.cli("check", idle_project.write(text))
-    assert (done.returncode, "flow.yaml:4: Line 2 of the query: Parser Error" in done.stdout + done.stderr) == (2, True)
+    assert (
+        done.returncode,
+        "flow.yaml:4: steps[0].query: Line 2 of the query: Parser Error" in done.stdout + done.stderr,
+    ) == (2, True)
 
 
 async def test_it_runs_for_real_under_the_flow_tester(idle_project):
