@@ -102,6 +102,10 @@ class NoEventYetError(Exception):
         self.seconds = seconds
 
 
+class NoReplyYetError(Exception):
+    """The call's request is in a message batch, or will be in the next. Its entry stays as it is."""
+
+
 class TaskRequiredError(Exception):
     """The server turned the call away, because it runs that tool only as a task."""
 

@@ -12,7 +12,7 @@ from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.claude.conversation import Conversation, Offer, Opening
 from chainstay.engine.claude.mcp_servers import McpServer, find_servers
-from chainstay.engine.claude.prompts import find_account, render_prompt
+from chainstay.engine.claude.prompts import Prompt, find_account, render_prompt
 from chainstay.flow.model import Flow
 from chainstay.nodes.agent import Agent, FlowTool, Tool
 from chainstay.nodes.base.claude_step import ClaudeStep
@@ -30,27 +30,39 @@ async def prepare(step: ClaudeStep, context: CallContext) -> Call:
     prompt = await render_prompt(step, context)
     await find_account(step, context)
     servers = [server for server in await find_servers(step, context) if server.enabled]
+    offers = await find_offers(step, context, servers)
+    request = prompt.request(servers=[server.name for server in servers])
+
+    async def send() -> Job:
+        conversation = await Conversation.of(context, context.job_name, prompt)
+        await conversation.begin(await opening_of(prompt, offers))
+        # After a `retry` it takes up the last reply, whose calls the journal knows.
+        place = Place(folder=conversation.folder, turn=max(await conversation.length() - 1, 0))
+        if last := await conversation.find(place.turn):
+            place.wrote = last.wrote
+        data = {"place": place.model_dump(), "notes": [*prompt.notes, *missing_tools(servers, offers)]}
+        return Job(kind="agent", data=data, scope=await context.job_scope())
+
+    return Call(send, request, write=False, costly=True, delegated=True)
+
+
+async def find_offers(step: ClaudeStep, context: CallContext, servers: list[McpServer]) -> list[Offer]:
     offers = [await _own(tool, context) for tool in (step.tools if isinstance(step, Agent) else ())]
     for found in await asyncio.gather(*(_discover(server, context) for server in servers), return_exceptions=True):
         if isinstance(found, BaseException):
             raise found
         offers += found
-    request = prompt.request(servers=[server.name for server in servers])
+    return offers
 
-    async def send() -> Job:
-        conversation = await Conversation.of(context, context.job_name, prompt)
-        by_pair = {(offer.source or "", offer.name): offer for offer in offers}
-        named = {name: by_pair[pair] for name, pair in api_names(by_pair).items()}
-        await conversation.begin(Opening(prompt=prompt, offers=named, tools=await asyncio.to_thread(_describe, named)))
-        # After a `retry` it takes up the last reply, whose calls the journal knows.
-        place = Place(folder=conversation.folder, turn=max(await conversation.length() - 1, 0))
-        if last := await conversation.find(place.turn):
-            place.wrote = last.wrote
-        notes = [*prompt.notes, *(_missing(server, offers) for server in servers)]
-        data = {"place": place.model_dump(), "notes": list(filter(None, notes))}
-        return Job(kind="agent", data=data, scope=await context.job_scope())
 
-    return Call(send, request, write=False, costly=True, delegated=True)
+async def opening_of(prompt: Prompt, offers: list[Offer]) -> Opening:
+    by_pair = {(offer.source or "", offer.name): offer for offer in offers}
+    named = {name: by_pair[pair] for name, pair in api_names(by_pair).items()}
+    return Opening(prompt=prompt, offers=named, tools=await asyncio.to_thread(_describe, named))
+
+
+def missing_tools(servers: list[McpServer], offers: list[Offer]) -> list[str]:
+    return [note for server in servers if (note := _missing(server, offers))]
 
 
 async def _discover(server: McpServer, context: CallContext) -> list[Offer]:

@@ -54,11 +54,7 @@ async def prepare(step: ToolCall, context: CallContext) -> Call:
     (exchange,) = await conversation.exchanges(place.turn, place.turn + 1)
     asked = exchange.calls[place.call]
     offer = (await conversation.opening()).offers[asked["name"]]
-    arguments = original_arguments(offer.input_schema, asked["input"])
-    if step.tool:
-        call = await _own(step.tool, context, offer, arguments)
-    else:
-        call = await _of_server(step, context, offer, arguments)
+    call = await prepare_asked(step, context, offer, asked)
     if asked["name"] not in exchange.doubted:
         return call
 
@@ -68,6 +64,14 @@ async def prepare(step: ToolCall, context: CallContext) -> Call:
         return replace(usual, message=f"{doubt} {usual.message}".strip(), strict=True)
 
     return replace(call, review=review)
+
+
+async def prepare_asked(step: ToolCall, context: CallContext, offer: Offer, asked: dict[str, Any]) -> Call:
+    """`asked` is Claude's `tool_use` block."""
+    arguments = original_arguments(offer.input_schema, asked["input"])
+    if step.tool:
+        return await _own(step.tool, context, offer, arguments)
+    return await _of_server(step, context, offer, arguments)
 
 
 async def _of_server(step: ToolCall, context: CallContext, offer: Offer, arguments: Any) -> Call:

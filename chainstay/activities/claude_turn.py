@@ -6,7 +6,7 @@ from cachetools import LRUCache
 from temporalio import activity
 
 from chainstay.clients.claude.reply import Json
-from chainstay.clients.claude.tools import tool_result
+from chainstay.clients.claude.tools import error_result, output_result
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
@@ -19,7 +19,7 @@ from chainstay.engine.claude.costs import count_cost
 from chainstay.engine.claude.prompts import find_account, stream_name
 from chainstay.engine.claude.turns import Turns, useless
 from chainstay.errors import suggest
-from chainstay.json_values import as_text, dumps
+from chainstay.json_values import dumps
 from chainstay.nodes.agent import Agent
 from chainstay.nodes.base.claude_step import ClaudeStep, Turn
 from chainstay.protocol.batch import Batch, BatchResult
@@ -108,12 +108,8 @@ class _WorkerTurn:
         elif heard.error is not None:
             error = f"{heard.error} {_PARTLY}" if self._in_doubt(call, heard) else heard.error
         else:
-            output = self._context.scope[f"{PLACE}.{heard.index}"]
-            value = output["body"] if "body" in output else output["result"]
-            if "content" not in output:
-                return tool_result(call["id"], [{"type": "text", "text": as_text(value)}])
-            return tool_result(call["id"], output["content"], structured=None if isinstance(value, str) else value)
-        return tool_result(call["id"], [{"type": "text", "text": error}], is_error=True)
+            return output_result(call["id"], self._context.scope[f"{PLACE}.{heard.index}"])
+        return error_result(call["id"], error)
 
     def _in_doubt(self, call: Json, heard: Heard | None) -> bool:
         """A server's error says that its tool did not work. A flow's leaves the earlier steps done."""
@@ -131,7 +127,7 @@ class _WorkerTurn:
         following = Next()
         for index, call in enumerate(exchange.calls):
             if offer := self._opening.offers.get(call["name"]):
-                part = f"own:{offer.name}" if offer.source is None else f"mcp:{call['name']}"
+                part = offer.part(call["name"])
                 following.calls.setdefault(part, []).append(index)
                 following.targets[part] = offer.name if offer.source is None else f"{offer.name} on {offer.source}"
         return following

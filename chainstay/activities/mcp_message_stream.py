@@ -28,22 +28,28 @@ async def mcp_message_stream(batch: Batch) -> BatchResult:
     return await run_batch(batch, prepare)
 
 
-async def prepare(step: McpMessage, context: CallContext) -> Call:
-    if step.via == "worker" or (step.via is None and step.connections):
-        return await agent.prepare(step, context)
+async def for_connector(step: McpMessage, context: CallContext) -> list[connector.Offered] | None:
+    """The servers as the connector is told of them. None if the worker calls them."""
+    if step.via == "worker" or (step.via != "connector" and step.connections):
+        return None
     if caps := context.batch.run.caps:  # Within one request, the connector may read any amount of tool results.
         if step.via == "connector":
             message = "What a request to the connector costs has no bound, so `max_cost` needs `via: worker`."
             raise ChainstayError("blocked", message, details=caps[-1].as_details())
         context.note("Under `max_cost` the worker calls the servers, since the connector's cost has no bound.")
+        return None
+    servers = [(server, await server.resolved(context)) for server in await find_servers(step, context)]
+    if step.via != "connector" and not all(connector.is_https(each) for server, each in servers if server.enabled):
+        return None
+    # The API checks even the address of a server whose tools are off.
+    return [connector.offer(server, each) for server, each in servers if server.enabled or connector.is_https(each)]
+
+
+async def prepare(step: McpMessage, context: CallContext) -> Call:
+    if (offered := await for_connector(step, context)) is None:
         return await agent.prepare(step, context)
     prompt = await render_prompt(step, context)
     account = await find_account(step, context)
-    servers = [(server, await server.resolved(context)) for server in await find_servers(step, context)]
-    if step.via is None and not all(connector.is_https(connection) for server, connection in servers if server.enabled):
-        return await agent.prepare(step, context)
-    # The API checks even the address of a server whose tools are off.
-    offered = [connector.offer(server, each) for server, each in servers if server.enabled or connector.is_https(each)]
 
     async def connect() -> None:
         for each in offered:

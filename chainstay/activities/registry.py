@@ -27,6 +27,7 @@ from chainstay.activities.mcp_call import mcp_call
 from chainstay.activities.mcp_message_stream import mcp_message_stream
 from chainstay.activities.mcp_prompt import mcp_prompt
 from chainstay.activities.mcp_resource import mcp_resource
+from chainstay.activities.message_batch import message_batch
 from chainstay.activities.notify import notify
 from chainstay.activities.read_table import read_table
 from chainstay.activities.record_decision import record_decision
@@ -47,6 +48,7 @@ from chainstay.nodes import NODES
 from chainstay.protocol.batch import Batch, BatchResult
 
 _NODE_TYPES = (
+    message_batch,
     *(mcp_call, discover_tools, mcp_resource, mcp_prompt, mcp_message_stream, agent, claude_turn, claude_tool),
     *(set_values, script, sql, http, sub_flow, read_table, write_table, wait, wait_for, approval, log, fail),
 )

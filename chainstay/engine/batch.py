@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -19,12 +20,16 @@ from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.record import Failure
 from chainstay.storage.blobs import StoreError, waits_out_outage
 
+Around = Callable[[BatchContext, Callable[[], Awaitable[BatchResult]]], Awaitable[BatchResult]]
+"""Does an activity's work, given a function that makes one pass over the rows."""
 _FLUSH_SECONDS = 0.1
 _OUTAGE_PATIENCE = 3.0
 """How long a batch waits for the store when it has nothing to lose, or must end."""
 
 
-async def run_batch(batch: Batch, prepare: Prepare, *, replaceable: bool = True) -> BatchResult:
+async def run_batch(
+    batch: Batch, prepare: Prepare, *, replaceable: bool = True, around: Around | None = None
+) -> BatchResult:
     """A call that failed is raised, with its error code as the type, so that history shows it as a failure.
 
     If `replaceable`, a `prepare` that the worker's owner has given for the step's type takes this one's place.
@@ -34,7 +39,8 @@ async def run_batch(batch: Batch, prepare: Prepare, *, replaceable: bool = True)
     if batch.session_worker not in (None, runtime.sessions.address) and not recorded.steps[batch.step].instant:
         return BatchResult(quick=False) if local else BatchResult(worker_left=True)
     shared = BatchContext(runtime, batch, recorded)
-    result = await _Attempt(shared, runtime.prepares.get(type(shared.step), prepare) if replaceable else prepare).run()
+    prepare = runtime.prepares.get(type(shared.step), prepare) if replaceable else prepare
+    result = await _Attempt(shared, prepare, around).run()
     if failure := result.outcome and result.outcome.error:
         raise expected_failure(failure.code, failure.message, result)
     if failure := result.retrying:
@@ -51,8 +57,9 @@ async def run_batch(batch: Batch, prepare: Prepare, *, replaceable: bool = True)
 class _Attempt:
     """One attempt at a batch's activity."""
 
-    def __init__(self, shared: BatchContext, prepare: Prepare) -> None:
+    def __init__(self, shared: BatchContext, prepare: Prepare, around: Around | None) -> None:
         self._shared = shared
+        self._around = around
         self._pass = BatchPass(shared, CallPipeline(shared, prepare))
         self._failed_at = 0.0
 
@@ -112,7 +119,7 @@ class _Attempt:
                 try:
                     scope = await shared.runtime.scope(shared.batch.run, shared.batch.scope)
                     shared.scope = await shared.redacted.watch(scope, shared.batch.scope)
-                    result = await self._pass.run()
+                    result = await (self._around(shared, self._pass.run) if self._around else self._pass.run())
                 finally:
                     await shared.flush()
             await shared.journal.commit()

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, TypeVar
 
 from temporalio import activity
@@ -67,6 +68,7 @@ class BatchContext:
         self.progress: dict[str, Any] = {"step": batch.step}
         """What `status` shows while the batch runs."""
         self.began = time.monotonic()
+        self.slice_seconds = SLICE_SECONDS
         info = activity.info()
         about = {"flow": batch.run.flow, "step": batch.step, "table": self.table, "at": time.time()}
         # An attempt that died has told Temporal how far its journal had come.
@@ -95,11 +97,14 @@ class BatchContext:
 
     @property
     def is_over(self) -> bool:
-        return self.stopping or time.monotonic() > min(self.began + SLICE_SECONDS, self._ends)
+        return self.stopping or time.monotonic() > min(self.began + self.slice_seconds, self._ends)
 
     def now(self) -> float:
         """Never behind the workflow's clock, which has already waited out any back-off that was left to it."""
         return max(time.time(), self.batch.now + time.monotonic() - self.began)
+
+    def run_age(self) -> float:
+        return time.time() - datetime.fromisoformat(self.batch.run.started_at).timestamp()
 
     def need_time(self, seconds: float | None) -> None:
         """Comes before a call, which must be ended by its own timeout and not by Temporal's."""

@@ -22,6 +22,7 @@ from chainstay.errors import (
     ChainstayError,
     LoginNeededError,
     NoEventYetError,
+    NoReplyYetError,
     QuestionError,
     TaskRequiredError,
     TaskStartedError,
@@ -159,6 +160,8 @@ class CallPipeline:
         except NoEventYetError as awaited:
             (entry, entry["attempts"]), changed = tried[0], True
             self.rules.listen(entry, awaited)
+        except NoReplyYetError:
+            changed = False
         except asyncio.CancelledError:
             for row, (entry, attempts) in zip(rows, tried, strict=True):
                 if entry.get("attempts", 0) > attempts and entry["state"] in ("new", "sending"):

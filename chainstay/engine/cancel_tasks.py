@@ -1,4 +1,4 @@
-"""Cancels the tasks of a cancelled run. Between polls the run has no activity that could hear of the cancel."""
+"""Cancels the tasks and message batches of a cancelled run, which between polls has no activity to hear of it."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,10 +10,12 @@ from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Prepare
 from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.claude.batch_ledger import BatchLedger
 from chainstay.engine.row_scheduler import open_rows
 from chainstay.engine.runtime import Runtime, current_runtime
 from chainstay.engine.tasks import markers_of
 from chainstay.errors import ChainstayError
+from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.protocol.batch import Batch
 from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.messages import Run
@@ -49,6 +51,9 @@ async def _cancel_unit(runtime: Runtime, run: Run, key: str, prepare_for: Callab
             return
         shared = BatchContext(runtime, batch, await runtime.definitions.of(batch.run))
         shared.scope = await runtime.scope(batch.run, batch.scope)
+        if isinstance(shared.step, ClaudeStep) and shared.step.is_batched:
+            await BatchLedger(shared).cancel()
+            return
         pipeline, folder = CallPipeline(shared, prepare_for(batch)), shared.journal.folder
         source = await result_pages.read_source(runtime.blobs, folder)
         done = await result_pages.read_done(runtime.blobs, folder)

@@ -97,7 +97,7 @@ def plan(flow: Flow, declared: Mapping[str, Connection]) -> list[Planned]:
             id=step.id,
             title=step.name or step.id,
             summary=_summary(step),
-            activity=step.activity,
+            activity=step.activity_name(),
             instant=step.instant,
             repeats=isinstance(step, CallStep) and step.repeat is not None,
             table=isinstance(step, CallStep) and step.for_each is not None,

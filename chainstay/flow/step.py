@@ -117,6 +117,9 @@ class Step(Spec):
         """The keys of the step's output when it succeeds, or None if only a run can tell."""
         return self.outputs
 
+    def activity_name(self) -> str:
+        return self.activity
+
     def may_write(self) -> bool:
         return self.effect != "none"
 

@@ -81,6 +81,15 @@ class Agent(ClaudeStep):
     """Its own tools: `http`, `script` or `flow` steps, each with a `description` and `inputs`."""
     output_schema: dict[str, Any] | None = None
     """A JSON Schema for the answer, which is validated and given as `data`."""
+    via: Literal["batch"] | None = None
+    """With `for_each`, `batch` sends the rows through the Message Batches API: half the price, within a day."""
+
+    @model_validator(mode="after")
+    def _only_reads_in_a_batch(self) -> Self:
+        for tool in self.tools if self.is_batched else ():
+            if isinstance(tool, FlowTool) or tool.may_write():
+                raise ValueError(f"with `via: batch` every tool must be read-only, and {tool.id} may write")
+        return self
 
     @field_validator("tools")
     @classmethod

@@ -61,8 +61,11 @@ class McpMessage(ClaudeStep):
     type: Literal["mcp_message"] = "mcp_message"
     servers: list[Server] | str = []
     """In place of `connections`: a list of `{url, name, authorization_token, tool_configuration}`, or its JSON."""
-    via: Literal["connector", "worker"] | None = None
-    """Who calls the servers. By default Anthropic's connector for `servers` that are all https; else the worker."""
+    via: Literal["connector", "worker", "batch"] | None = None
+    """Who calls the servers. By default Anthropic's connector for `servers` that are all https; else the worker.
+
+    With `for_each`, `batch` sends the rows through the Message Batches API: half the price, within a day.
+    """
 
     @field_validator("servers", mode="before")
     @classmethod

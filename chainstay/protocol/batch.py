@@ -118,6 +118,8 @@ class BatchResult(Message):
     jobs: list[Job] = []
     progress: dict[str, Any] | None = None
     """How far the step has come, for the record while no activity reports it."""
+    spent: Usage = {}
+    """All that the step's message batches have used in this generation, which its outcome leaves out."""
     took_jobs: bool = False
     """The batch's `finished` jobs are in the journal, so the workflow can drop them."""
     wake_in: float = 0

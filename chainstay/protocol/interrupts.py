@@ -4,6 +4,11 @@ from chainstay.protocol.batch import BatchResult, Paused
 from chainstay.protocol.record import Wait
 
 
+def look_again_in(age: float) -> float:
+    """For a wait on a message batch, which may end in seconds or in a day."""
+    return min(max(age / 5, 0.5), 120)
+
+
 class BatchInterruptError(Exception):
     """No call is blamed for it, and no attempt is used up."""
 
@@ -33,10 +38,10 @@ class NeedsMoreTimeError(BatchInterruptError):
 
 
 class NeedsMoneyError(BatchInterruptError):
-    """`max_cost` has no room until a message batch ends. The older the run, the less often it looks."""
+    """`max_cost` has no room until a message batch ends."""
 
     def __init__(self, age: float) -> None:
-        super().__init__(BatchResult(wake_in=min(max(age / 5, 0.5), 120)))
+        super().__init__(BatchResult(wake_in=look_again_in(age)))
 
 
 class NeedsLoginError(BatchInterruptError):

@@ -92,6 +92,8 @@ class Progress(Message):
     decisions: dict[str, Decision] = {}
     jobs: list[Job] = []
     mark: JournalMark = Field(default_factory=JournalMark)
+    spent: Usage = {}
+    """What has been counted of its message batches."""
     outcome: Outcome | None = None
 
 

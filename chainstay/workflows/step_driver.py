@@ -59,6 +59,9 @@ class StepDriver:
                 state.witness = last.mark.newest
             if last.quick is not None and not unit.part and last.quick != (unit.step.id in state.quick):
                 state.quick = sorted(set(state.quick) ^ {unit.step.id})
+            if last.spent and last.spent != progress.spent:
+                run.spend(unit.step.id, {name: n - progress.spent.get(name, 0) for name, n in last.spent.items()})
+                progress.spent = last.spent
             self._follow_sessions(unit, batch, last)
             if not (unit.part or unit.in_round) and state.steps[unit.step.id].progress != last.progress:
                 state.steps[unit.step.id].progress = last.progress

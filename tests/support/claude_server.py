@@ -26,7 +26,8 @@ order, streamed if the request asks for that:
 One with more output than the request's `max_tokens` is cut off there. `claude.dollars` is the bill for all that began.
 
 The connector takes only https URLs, so `routes={"https://crm.example/mcp": ledger.url}` says where each really is; any
-other is unreachable. `models` adds custom ids to the current ones, and `window` sets their context window in tokens.
+other is unreachable. `claude.batches` is the Message Batches API: see claude_batches.py.
+`models` adds custom ids to the current ones, and `window` sets their context window in tokens.
 """
 
 import itertools
@@ -40,6 +41,7 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from chainstay import exact_json
+from tests.support.claude_batches import Batches
 from tests.support.claude_connector import Connector
 from tests.support.claude_rules import Rejected, check_request, check_size, need, signature, transcript
 from tests.support.claude_script import Fault, Status, Turn, reply
@@ -60,6 +62,7 @@ class FakeClaude:
         self.api_key, self.models, self.routes, self.window = api_key, models, routes or {}, window
         self.requests, self.headers, self.rejections = [], [], []
         self.billed, self.counted = [], []
+        self.batches = Batches(self, _Unsent)
         self.paused, self.thought_before = [], {}
         self.ids = itertools.count(1)
         self.closing = threading.Event()
@@ -125,6 +128,7 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    share = 1
 
     def log_message(self, *_):
         pass
@@ -133,16 +137,24 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):  # Tests kill clients in mid-reply.
             super().handle()
 
+    def do_GET(self):
+        self.claude, self.streaming = self.server.claude, False
+        self.claude.batches.serve(self)
+
     def do_POST(self):
+        if self.path.startswith("/v1/messages/batches"):
+            return self.do_GET()
         self.claude = self.server.claude
         self.streaming = False
         size = int(self.headers["content-length"])
         self.body = exact_json.decode(self.rfile.read(size).decode())
+        if self.path == "/v1/messages/count_tokens" and "max_tokens" not in self.body:
+            self.claude.counted.append(self.body)
+            return self._finish(200, {"input_tokens": check_size(self.body)})
+        return self.respond(size)
+
+    def respond(self, size):
         try:
-            if self.path == "/v1/messages/count_tokens":
-                need("max_tokens" not in self.body, "max_tokens: Extra inputs are not permitted")
-                self.claude.counted.append(self.body)
-                return self._finish(200, {"input_tokens": check_size(self.body)})
             need(size <= 32 * 1024 * 1024, "Request exceeds the maximum size", 413)
             self.claude.admit(self.path, {name.lower(): value for name, value in self.headers.items()}, self.body)
             self.connector = Connector(self.body, self.claude.routes)
@@ -154,11 +166,10 @@ class _Handler(BaseHTTPRequestHandler):
         except Rejected as rejected:
             self.claude.rejections.append(str(rejected))
             self._fail(Status(rejected.status, str(rejected)))
-        return None
 
     def _play(self, turn):
         self.turn, self.content = turn, []
-        self.claude.billed.append((turn.usage, 1))
+        self.claude.billed.append((turn.usage, self.share))
         message = {"id": f"msg_{next(self.claude.ids)}", "type": "message", "role": "assistant"}
         message |= {"model": self.body["model"], "content": [], "stop_reason": None, "stop_sequence": None}
         if self.body.get("stream"):
@@ -271,6 +282,19 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"request-id": f"req_{next(self.claude.ids)}", **headers}.items():
             self.send_header(name, value)
         self.end_headers()
+
+
+class _Unsent(_Handler):
+    """Answers one request of a message batch, at half the price, into `result`."""
+
+    share, streaming, path = 0.5, False, "/v1/messages"
+
+    def __init__(self, claude, headers, body):
+        self.claude, self.headers, self.body = claude, headers, body
+        self.respond(len(_json(body)))
+
+    def _finish(self, code, body, headers=None):
+        self.result = {"type": "succeeded", "message": body} if code == 200 else {"type": "errored", "error": body}
 
 
 def _json(value):

@@ -14,6 +14,18 @@ def message(**fields):
     return {"id": "ask", "type": "mcp_message", "prompt": "Go.", "retry": QUICK_RETRY, **servers, **fields}
 
 
+def batched(**fields):
+    return agent(**{"connections": [], "via": "batch", "for_each": "{{ rows }}", "prompt": "{{ row.id }}", **fields})
+
+
+def sizes(api):
+    return [len(batch.requests) for batch in api.batches.made]
+
+
+def prompt_of(request):
+    return request["messages"][0]["content"]
+
+
 def results(request):
     """(is_error, text) of each tool result that a request ends with."""
     blocks = request["messages"][-1]["content"]

@@ -73,7 +73,7 @@ class Display:
             self.say(f"{name}: {step.status}")
         if step.progress and (text := describe_progress(step.progress)):
             at, last = self._progress.setdefault(name, (time.monotonic(), ""))
-            same_kind = all((word in step.progress) == (word in last) for word in ("paused", "event"))
+            same_kind = all((word in step.progress) == (word in last) for word in ("paused", "event", "batched"))
             counting = "total" in step.progress and same_kind
             if text != last and not (counting and time.monotonic() - at < _TABLE_SECONDS):
                 self._progress[name] = (time.monotonic(), text)

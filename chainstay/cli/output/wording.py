@@ -51,6 +51,10 @@ def describe_progress(progress: dict[str, Any]) -> str:
     if "event" in progress:
         more = f" and {progress['listening'] - 1:,} more" * (progress["listening"] > 1)
         parts.append(f"waiting for the event {progress['event']}{more}")
+    if "batched" in progress:
+        parts.append(f"waiting for {counted(progress['batched'], 'request')} in message batches")
+    if "unreached" in progress:
+        parts.append(f"which cannot be asked about for now: {progress['unreached']}")
     if "paused" in progress:
         parts.append(f"paused until `{command('unpause', progress['paused'])}`")
     return ", ".join(parts)

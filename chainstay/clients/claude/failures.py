@@ -21,6 +21,7 @@ _STATUS_OF_EVENT = {
     "billing_error": 402,
     "permission_error": 403,
     "not_found_error": 404,
+    "request_too_large": 413,
     "rate_limit_error": 429,
     "timeout_error": 504,
     "overloaded_error": 529,
@@ -72,6 +73,15 @@ class Attempt:
             return NotRunError("connection", message)
         return self.unfinished(f"The connection broke before Claude's reply was complete: {cause}. {_LATER}")
 
+    def errored(self, error: Json) -> ChainstayError:
+        """For the error that a message batch gives as this request's result."""
+        status, said = _STATUS_OF_EVENT.get(str(error.get("type")), 500), self._quote(str(error.get("message") or ""))
+        code, cause, advice = self._meaning(status, said)
+        message = f"{cause} (in its message batch){f': {said}' if said else ''}. {advice}"
+        if status == 429 or status >= 500:
+            return NotRunError(code, message)
+        return _refusal(ChainstayError(code, message), status, said)
+
     def not_claude(self) -> ChainstayError:
         return self.unfinished(f"What {self.host} sent is not a reply from Claude. Check the account's `base_url`.")
 
@@ -102,11 +112,7 @@ class Attempt:
         passing = status in (408, 409, 429) or status >= 500
         if passing and not spent and error.response.headers.get("x-should-retry") != "false":
             return NotRunError(code, message, retry_after=wait, details=details)
-        failure = ChainstayError(code, message, details=details)
-        if status == 413:
-            return RefusedError(failure, "length")
-        faults = [fault for fault, wording in _FAULTS.items() if status == 400 and wording.search(said)]
-        return RefusedError(failure, faults[0]) if faults else failure
+        return _refusal(ChainstayError(code, message, details=details), status, said)
 
     def _meaning(self, status: int, said: str) -> tuple[Code, str, str]:
         if status in (400, 424) and self._servers():
@@ -141,3 +147,10 @@ class Attempt:
             if secret:
                 text = re.sub(rf"(?<![A-Za-z]){re.escape(secret)}(?![A-Za-z])", "[hidden]", text)
         return " ".join(text.split())[:600].rstrip(".")
+
+
+def _refusal(failure: ChainstayError, status: int, said: str) -> ChainstayError:
+    if status == 413:
+        return RefusedError(failure, "length")
+    faults = [fault for fault, wording in _FAULTS.items() if status == 400 and wording.search(said)]
+    return RefusedError(failure, faults[0]) if faults else failure

@@ -10,8 +10,18 @@ from chainstay.clients.claude.names import fingerprinted, is_plain, readable
 from chainstay.clients.claude.reply import Json
 from chainstay.clients.claude.tool_schemas import api_schema, original_arguments
 from chainstay.exact_json import encode, parsed_or_text
+from chainstay.json_values import as_text
 
-__all__ = ["ConnectorServer", "api_names", "api_schema", "connector_fields", "original_arguments", "tool_result"]
+__all__ = [
+    "ConnectorServer",
+    "api_names",
+    "api_schema",
+    "connector_fields",
+    "error_result",
+    "original_arguments",
+    "output_result",
+    "tool_result",
+]
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -65,6 +75,18 @@ def api_names(tools: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
             name = fingerprinted(pair[1], (pair, name))
         named[name] = pair
     return dict(sorted(named.items(), key=lambda item: item[1]))
+
+
+def output_result(call_id: str, output: Json) -> Json:
+    """The `tool_result` block for the output of an MCP call, or of an agent's own tool."""
+    value = output["body"] if "body" in output else output["result"]
+    if "content" not in output:
+        return tool_result(call_id, [{"type": "text", "text": as_text(value)}])
+    return tool_result(call_id, output["content"], structured=None if isinstance(value, str) else value)
+
+
+def error_result(call_id: str, message: str) -> Json:
+    return tool_result(call_id, [{"type": "text", "text": message}], is_error=True)
 
 
 def tool_result(tool_use_id: str, content: Iterable[Json], *, structured: Any = None, is_error: bool = False) -> Json:

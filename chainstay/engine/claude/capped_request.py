@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Awaitable, Callable
-from datetime import datetime
 
 from chainstay.clients.claude.client import Account, Claude
 from chainstay.clients.claude.prices import price
@@ -23,11 +22,11 @@ _POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 10.0
 
 
-def seen_in(usage: Usage, input_tokens: int, *, cut: bool) -> Seen:
-    """What a reply says about the next. One that was `cut` off at a lowered limit wanted more, by an unknown amount."""
+def seen_in(usage: Usage, input_tokens: int, cut_at: int) -> Seen:
+    """What a reply says about the next. One that was cut off at a lowered limit wanted more, by an unknown amount."""
     output = usage.get("output_tokens", 0)
     added = total_tokens(usage) - output - input_tokens
-    return Seen(output_tokens=output * (2 if cut else 1), added_tokens=max(added, 0))
+    return Seen(output_tokens=max(output, 2 * cut_at), added_tokens=max(added, 0))
 
 
 async def send_within_caps(
@@ -38,7 +37,7 @@ async def send_within_caps(
     if has_document(body) or (quote.input_tokens > _WORTH_COUNTING and 2 * quote.for_input > await caps.left()):
         quote = caps.quote(body, await counted_bound(context.client(Claude), account, body))
     while True:
-        name, usage, cut = os.urandom(8).hex(), Usage(), False
+        name, usage, cut_at = os.urandom(8).hex(), Usage(), 0
         cost: int | None = 0
         try:
             limit = await _wait_for_money(step, context, caps, name, quote)
@@ -50,16 +49,16 @@ async def send_within_caps(
                 if _is_fully_known(details):
                     usage = details.get("usage", {})
                     cost = price(body["model"], usage)
-                if not (cut := details.get("stop_reason") == "max_tokens" and limit < body["max_tokens"]):
+                if details.get("stop_reason") != "max_tokens" or limit == body["max_tokens"]:
                     raise
+                cut_at = limit
                 context.spend(usage)
                 record_tokens(context.batch.run.flow, usage)
             else:
                 usage, cost = reply.usage, price(body["model"], reply.usage)
                 return reply
         finally:
-            billed = usage | {"output_tokens": limit} if cut else usage
-            await caps.settle(name, cost, seen_in(billed, quote.input_tokens, cut=cut))
+            await caps.settle(name, cost, seen_in(usage, quote.input_tokens, cut_at))
 
 
 async def _wait_for_money(step: ClaudeStep, context: CallContext, caps: Caps, name: str, quote: Quote) -> int:
@@ -76,7 +75,7 @@ async def _wait_for_money(step: ClaudeStep, context: CallContext, caps: Caps, na
             shared.need_time(step.request_timeout)
             return granted.quotes[0].max_tokens
         if granted.for_batches:
-            raise NeedsMoneyError(time.time() - datetime.fromisoformat(shared.batch.run.started_at).timestamp())
+            raise NeedsMoneyError(shared.run_age())
         await shared.idle(_POLL_SECONDS)
 
 

@@ -28,6 +28,10 @@ class Offer(Message):
     input_schema: Json
     write: bool
 
+    def part(self, seen_as: str) -> str:
+        """The part of the step that runs it, given the name that Claude sees."""
+        return f"own:{self.name}" if self.source is None else f"mcp:{seen_as}"
+
 
 class _Stored(Message):
     @classmethod

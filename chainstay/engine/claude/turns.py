@@ -5,7 +5,7 @@ from typing import Any
 from chainstay.clients.claude.client import Account
 from chainstay.clients.claude.messages import whole_secrets
 from chainstay.clients.claude.output_schema import read_answer
-from chainstay.clients.claude.reply import Json
+from chainstay.clients.claude.reply import Json, Reply
 from chainstay.clients.claude.turn import take_turn
 from chainstay.engine.call import CallContext
 from chainstay.engine.claude.conversation import Exchange, Opening, later_messages, output_of, spoken
@@ -35,7 +35,7 @@ class Turns:
         if self._opening.tools:
             body |= {"tools": self._opening.tools, "cache_control": {"type": "ephemeral"}}
         taken = await take_turn(
-            lambda request: ask(self._step, self._context, account, request, stream if self._prompt.stream else None),
+            lambda request: self._ask(account, request, stream if self._prompt.stream else None),
             body,
             said,
             tokens_used=sum(last.reply.usage.values()),
@@ -80,6 +80,9 @@ class Turns:
         if not output["text"].strip():
             self._context.note("Claude used its tools and then ended without any text.")
         return output
+
+    async def _ask(self, account: Account, request: Json, stream: str | None) -> Reply:
+        return await ask(self._step, self._context, account, request, stream)
 
     def _problem(self, exchanges: list[Exchange]) -> str:
         exchange = exchanges[-1]

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from chainstay.flow.connection import Connection
 from chainstay.flow.fields import Names, Spec, Text
 from chainstay.flow.step import CallStep, Step
-from chainstay.protocol.names import CLAUDE_TOOL, CLAUDE_TURN
+from chainstay.protocol.names import CLAUDE_TOOL, CLAUDE_TURN, MESSAGE_BATCH
+from chainstay.templates.render import template, uses_data
 
 EMPTY_PROMPT = "the prompt is empty. Write what Claude should do in `prompt`"
 
@@ -76,6 +77,27 @@ class ClaudeStep(CallStep):
     """The name of one of `accounts`; by default the Anthropic SDK's environment variables."""
     api_key: Text | None = None
     """A key for this step, in place of the account's."""
+
+    @property
+    def is_batched(self) -> bool:
+        return getattr(self, "via", None) == "batch"
+
+    @model_validator(mode="after")
+    def _fits_a_batch(self) -> Self:
+        if not self.is_batched:
+            return self
+        if self.for_each is None:
+            raise ValueError("`via: batch` is for a table of prompts, so it needs `for_each`")
+        for name in ("repeat", "rows_per_call"):
+            if getattr(self, name):
+                raise ValueError(f"`via: batch` cannot be used with `{name}`")
+        for text in (self.account or "", self.api_key or ""):
+            if uses_data(text) and any(name == "row" for name, _ in template(text).reads):
+                raise ValueError("a message batch belongs to one account, so `account` and `api_key` cannot read `row`")
+        return self
+
+    def activity_name(self) -> str:
+        return MESSAGE_BATCH if self.is_batched else self.activity
 
     def value(self, output: Any) -> Any:
         return output["text"]
