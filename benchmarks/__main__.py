@@ -1,4 +1,4 @@
-"""python -m benchmarks [peers|cold|scale|webhooks|console]... [--only TEXT] [--rounds N]"""
+"""python -m benchmarks [peers|cold|scale|webhooks|console|batches]... [--only TEXT] [--rounds N]"""
 
 import argparse
 from importlib import import_module
@@ -7,7 +7,7 @@ import uvloop
 
 from benchmarks.stage import machine, stage
 
-PARTS = ("peers", "cold", "scale", "webhooks", "console")
+PARTS = ("peers", "cold", "scale", "webhooks", "console", "batches")
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)}; by default all")

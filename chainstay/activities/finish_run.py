@@ -7,6 +7,7 @@ from temporalio import activity
 
 from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.claude.estimate import estimate
 from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.remember import remember
 from chainstay.engine.runtime import current_runtime
@@ -38,6 +39,8 @@ async def finish_run(ending: Ending) -> Evaluated:
             result.notes = await remember(runtime, ending.state)
         except ChainstayError as error:
             result = Evaluated(error=Failure(code=error.code, message=runtime.secrets.redact(error.message)))
+    if ending.completed and not result.error:
+        result.notes += estimate(ending.state, await runtime.definitions.of(run))
     # The state stands witness for all that came before it, but only in a store that has not lost any of that.
     intact = not ending.state.witness or await runtime.blobs.exists(ending.state.witness)
     return result.model_copy(update={"stored": stored if intact else None})

@@ -39,6 +39,8 @@ class Options(Message):
     """Start no notification, because this run is one, or an alert."""
     webhook: str | None = None
     """Set if a webhook started it: a digest of the input that it gave."""
+    sample: tuple[int, int] | None = None
+    """For a flow that prompts Claude, how many rows `--limit` took, and how many there were."""
     host: dict[str, str] = {}
     """Where `chainstay run` found things, for the commands that carry it on."""
 

@@ -1,10 +1,12 @@
 """Starts runs and finds them again."""
 
+import asyncio
 import random
 import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import islice
@@ -21,7 +23,7 @@ from chainstay.engine.launches import prepare_launch, save_launch
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow.model import Flow
-from chainstay.protocol.messages import FORMAT, Header, Options
+from chainstay.protocol.messages import FORMAT, Header, Options, Run
 from chainstay.protocol.record import RUN_MEMO, Record
 from chainstay.runs.handle import RunHandle
 from chainstay.runs.listing import Listing, RunFilter
@@ -74,7 +76,9 @@ class Runs:
         """
         name = flow if isinstance(flow, str) else flow.name
         handle = self.get(id or new_run_id(name))
-        rows = rows if rows is None or limit is None else islice(rows, limit)
+        rest: Iterable[Any] = ()
+        if rows is not None and limit is not None:
+            rows = islice(rest := iter(rows), limit)
         if id and await handle.exists():
             if run := (await handle.view()).run:
                 await refuse_if_different(self.runtime, run, input, rows)
@@ -91,6 +95,8 @@ class Runs:
         if isinstance(flow, Flow) or rows is not None or options:
             find = (lambda: flow) if isinstance(flow, Flow) else partial(self.runtime.catalog.named, flow)
             launch = await prepare_launch(self.runtime, find, handle.id, secrets.token_hex(8), input, rows, options)
+            if limit and (left_out := await self._count_for_estimate(launch.run, rest)):
+                launch.run.options = launch.run.options.model_copy(update={"sample": (limit, limit + left_out)})
             await mark_journal(self.client, self.runtime.blobs, launch.run.journal, handle.id)
             arguments = [None, await save_launch(self.runtime.blobs, launch)]
             header.run = launch.run
@@ -152,6 +158,14 @@ class Runs:
         request = DescribeTaskQueueRequest(namespace=self.client.namespace, task_queue=TaskQueue(name=task_queue))
         pollers = (await self.client.workflow_service.describe_task_queue(request)).pollers
         return any(time.time() - poller.last_access_time.seconds < _POLL_SECONDS for poller in pollers)
+
+    async def _count_for_estimate(self, run: Run, rows: Iterable[Any]) -> int:
+        """Only a flow that costs something reads on. A fault in the rest of the file is no reason to refuse it."""
+        flows = await self.runtime.definitions.flows(run.definition)
+        if any(step.spends_tokens for each in flows.values() for step in each.flow.steps):
+            with suppress(ChainstayError):
+                return await asyncio.to_thread(sum, (1 for _ in rows))
+        return 0
 
     async def _start(self, header: Header, arguments: list[Any], queue: str, policy: WorkflowIDReusePolicy) -> bool:
         try:

@@ -52,5 +52,22 @@ async def test_a_model_with_no_known_price_is_not_free(project, claude):
     assert "No price is known for house-model" in record.steps["other"].notes[0]
 
 
+@pytest.mark.parametrize(
+    ("limit", "last", "notes"),
+    [
+        (2, "Hi.", ["Going by 2 rows, all 100 would cost about $1.01, which is more than its `max_cost` of $1.00."]),
+        (5, "{{ steps.ask.rows }}", ["Going by 5 rows, all 100 would cost at least $0.81."]),
+        (100, "Hi.", []),
+    ],
+)
+async def test_a_run_over_the_first_rows_says_what_all_would_cost(project, claude, limit, last, notes):
+    claude(by_turn(reply("Hi.", usage=CENT)))
+    rows = agent(connections=[], for_each="{{ steps.clean.rows }}", where="row.id | int < 4", max_tokens=500)
+    steps = [value("clean", a=1) | {"for_each": "{{ rows }}"}, rows, agent(id="last", connections=[], prompt=last)]
+    project.write({"max_cost": 1, "steps": steps})
+    record = await project.wait((await project.runs.start("flow", rows=ids(100), limit=limit)).id)
+    assert (record.status, record.notes) == ("completed", notes)
+
+
 def test_a_record_from_before_there_were_prices_is_not_free():
     assert Record.model_validate({"id": "r", "flow": "f", "usage": {"input_tokens": 1}}).cost_usd is None
