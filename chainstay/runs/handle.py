@@ -34,6 +34,8 @@ from chainstay.storage.values import Table
 _POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 1.0
 """The longer a run has been followed, the less often Temporal is asked. Its end is heard at once all the same."""
+_LONGEST_ID = 1000
+"""Temporal has no longer one, and breaks the connection when it is asked for a much longer."""
 _HANDLE = re.compile(rb'"\$(table|value)"')
 _ENDINGS: dict[str, Status] = {"completed": "completed", "failed": "failed", "timed out": "failed"}
 _PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNKNOWN)
@@ -106,8 +108,8 @@ class RunHandle:
         return await describe(self._client, self.id) is not None
 
     async def view(self) -> View:
-        if (found := await describe(self._client, self.id)) is None:
-            raise NoRunError("invalid_input", f"There is no run {self.id!r}. `chainstay runs` lists them.")
+        if len(self.id.encode()) > _LONGEST_ID or (found := await describe(self._client, self.id)) is None:
+            raise NoRunError("invalid_input", f"There is no run {self.id[:300]!r}. `chainstay runs` lists them.")
         record, header = await read_record(found)
         memo = await found.memo()
         steps = await self._overflown(header, record)

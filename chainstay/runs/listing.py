@@ -72,6 +72,9 @@ class Listed:
     """Some of its steps or waits did not fit in its memo."""
 
 
+_Hit = tuple[WorkflowExecution, Listed]
+
+
 @dataclass
 class RunPage:
     runs: list[Listed]
@@ -120,17 +123,21 @@ class Listing:
         self._left_out: list[str] = []
 
     async def page(self, limit: int, after: bytes | None = None, patience: float = math.inf) -> RunPage:
-        """After `patience` seconds it gives what it has found, which may be nothing."""
-        give_up, size = time.monotonic() + patience, min(limit, _LARGEST_PAGE)
-        found: list[tuple[WorkflowExecution, Listed]] = []
+        """`limit` runs, or up to a quarter more where that saves a query.
+
+        After `patience` seconds it gives what it has found, which may be nothing.
+        """
+        most = limit + limit // 4
+        give_up, size = time.monotonic() + patience, min(most, _LARGEST_PAGE)
+        found: list[_Hit] = []
         while True:
             query = " AND ".join([*self._wanted.query(), *self._left_out])
             executions, following = await self._fetch(query, size, after)
             hits = await self._matching(executions)
-            if len(hits) > (room := limit - len(found)):  # A page can only end where one of Temporal's does.
+            if len(hits) > (room := most - len(found)):  # A page can only end where one of Temporal's does.
                 executions, following = await self._fetch(query, executions.index(hits[room][0]), after)
                 hits = await self._matching(executions)
-            found += hits
+            found += await self._current(hits)
             self._leave_out_crowds(executions)
             after, size = following, min(4 * size, _LARGEST_PAGE)
             if not after or len(found) >= limit or time.monotonic() > give_up:
@@ -141,22 +148,21 @@ class Listing:
         await pages.fetch_next_page()
         return list(pages.current_page or ()), pages.next_page_token
 
-    async def _matching(self, executions: list[WorkflowExecution]) -> list[tuple[WorkflowExecution, Listed]]:
+    async def _matching(self, executions: list[WorkflowExecution]) -> list[_Hit]:
         hits = []
         for found in executions:
             ours = RUN_MEMO in found.raw_info.memo.fields or found.task_queue == self._runtime.settings.task_queue
             if ours and not is_sub_flow(found) and self._wanted.matches((listed := await _read(found)).record):
                 hits.append((found, listed))
-        latest = await self._latest_starts({found.id for found, _ in hits if found.close_time})
-        return [(found, listed) for found, listed in hits if found.start_time >= latest.get(found.id, found.start_time)]
+        return hits
 
-    async def _latest_starts(self, ids: set[str]) -> dict[str, datetime]:
+    async def _current(self, hits: list[_Hit]) -> list[_Hit]:
         """A run that was retried or reset has several executions, and only the latest says how it stands."""
         starts: dict[str, datetime] = {}
-        if ids:
+        if ids := {found.id for found, _ in hits if found.close_time}:
             async for each in self._client.list_workflows(f"WorkflowId IN ({_quoted(*sorted(ids))}) AND {_CURRENT}"):
                 starts[each.id] = max(each.start_time, starts.get(each.id, each.start_time))
-        return starts
+        return [(found, listed) for found, listed in hits if found.start_time >= starts.get(found.id, found.start_time)]
 
     def _leave_out_crowds(self, executions: list[WorkflowExecution]) -> None:
         """A run with a sub-flow for each row would otherwise fill page after page."""

@@ -62,8 +62,12 @@ def _changed_cells(wait: Wait, form: FormData) -> dict[int, dict[str, Any]]:
         was = key.replace("cell.", "was.", 1)
         if text(form, f"row.{row}") == "deny" or (was in form and typed == text(form, was)):
             continue
+        if column not in known:
+            raise ChainstayError(
+                "invalid_input", f"The column {column[:80]!r} cannot be corrected, so nothing changed."
+            )
         try:
-            changed[row][column] = known[column].value_of(typed) if column in known else typed
+            changed[row][column] = known[column].value_of(typed)
         except ChainstayError as error:
             details = {"cells": {row: {column: error.message}}}
             raise ChainstayError("invalid_input", f"Row {row}: {error.message}", details=details) from None

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.console import serving
 from tests.support.flows import call, called, each, flow, ids, sub_flow
+from tests.support.oauth_server import OAuthServer
 from tests.support.project import until
 
 REVIEW = {
@@ -64,7 +65,8 @@ async def test_a_correction_is_checked_first_and_only_changed_cells_count(idle_p
     assert "does not fit" in (await console.submit(page, typo, do="approve", status=400)).text
     unmarked = {"cell.2.id": "20", "row.1": "approve"}
     assert "Row 2 is corrected but not marked" in (await console.submit(page, unmarked, do="marked", status=400)).text
-    await console.submit(page, {"cell.1.other": "x"}, do="approve", status=400)
+    for button in ("approve", "check"):
+        assert "cannot be corrected" in (await console.submit(page, {"cell.1.other": "x"}, do=button, status=400)).text
     await console.submit(page, {"cell.2.id": "20"}, do="check")
     assert (await idle_project.wait(run.id)).waiting == run.waiting
 
@@ -118,6 +120,18 @@ async def test_writes_in_doubt_are_settled_row_by_row(idle_project, ledger):
         await console.submit(page, {"row.2": "retry"}, do="skip")
         record = await idle_project.wait(run.id, for_people=True)
     assert (record.status, called(ledger, "create")) == ("completed", [0, 1, 1, 2])
+
+
+async def test_a_login_names_its_command_and_can_be_tried_again(idle_project, console):
+    with OAuthServer() as server:
+        idle_project.connections({"acme": {"url": server.url, "oauth": True, "writes": "allow"}})
+        run = await idle_project.run(flow(None, call("make", "create", id=1)))
+        page = await console.follow(await console.sees("/inbox", run.id), f"Review make in {run.id}")
+        assert "A server needs a login" in page.text and "chainstay login acme" in page.text
+        await console.submit(page, do="login")
+        await console.sees(page.url, "Decided so far")
+        assert "chainstay login acme" in (await console.sees(page.url, "A server needs a login")).text
+    assert server.calls == []
 
 
 async def test_a_decision_made_with_no_worker_leaves_the_inbox_and_is_acted_on_later(idle_project, ledger):

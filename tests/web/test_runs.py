@@ -2,6 +2,7 @@
 
 import threading
 
+from chainstay.web.pages import run_list
 from chainstay.words import dollars
 from tests.support.claude_script import by_turn, hold, reply, tool_use
 from tests.support.console import serving
@@ -22,8 +23,24 @@ async def test_the_list_has_each_runs_figures_and_error_and_filters(idle_project
     assert "No run matches" in (await console.get("/", flow='it\'s "odd" \\ OR 1=1')).text
     for query in ({"since": "soon"}, {"status": "done"}, {"after": "x"}):
         await console.get("/", 400, **query)
-    assert "There is no run" in (await console.get("/runs/absent", 404)).text
+    for absent in ("absent", "é" * 3000):
+        assert "There is no run" in (await console.get(f"/runs/{absent}", 404)).text
     assert "Did you mean 'get'" in (await console.get(f"/runs/{good.id}", 400, step="gett")).text
+
+
+async def test_the_pages_of_the_list_have_each_run_once_as_it_stands(idle_project, console, monkeypatch):
+    monkeypatch.setattr(run_list, "_RUNS", 4)
+    name = idle_project.settings.task_queue
+    idle_project.write({"steps": [value("x", x="{{ 1 / input }}")]}, name)
+    runs = [await idle_project.run(None, number, name=name) for number in range(11)]
+    idle_project.write({"steps": [value("x", x=1)]}, name)
+    await idle_project.retry(runs[0].id, plan=await idle_project.runs.plan_retry(runs[0].id, reload=True))
+    page = await console.sees("/", f"{runs[0].id} Completed", flow=name)
+    listed = page.rows
+    while older := page.links.get("Older") or page.links.get("Keep looking"):
+        listed += (page := await console.get(older)).rows
+    assert sorted(row.split()[1] for row in listed) == sorted(run.id for run in runs)
+    assert (await console.get("/", flow=name, status="failed")).rows == []
 
 
 async def test_a_step_shows_what_was_sent_what_came_back_and_each_attempt(idle_project, console, ledger):

@@ -31,7 +31,7 @@ from chainstay.web.fields import Field, fields_for, read_fields
 from chainstay.web.responses import address, go_to, page
 from chainstay.web.uploads import READING, for_the_form, reading_options, save_upload
 
-_ANY_INPUT = Field("input", "json", "Input", "This flow declares no inputs, so it takes any JSON.")
+_ANY_INPUT = Field("input", "json", "Input", "This flow declares no inputs, so it takes any value.")
 
 
 @dataclass

@@ -16,6 +16,11 @@ export function prepareForms() {
 }
 
 async function post(form, data) {
+  // Cells that are as they were stay behind, or a wide table would pass the limit on a form.
+  for (const { name } of cellsOf(form)) {
+    const was = name.replace("cell.", "was.");
+    if (data.get(name) === data.get(was)) [name, was].forEach((each) => data.delete(each));
+  }
   const response = await fetch(form.getAttribute("action") ?? location.href, {
     method: "POST",
     headers: { Accept: "application/json" },
