@@ -1,7 +1,8 @@
 """Tries both Claude steps against the real API, which costs a few cents and sends it this file's prompts.
 
-    ANTHROPIC_API_KEY=... python tests/smoke_claude.py
+    ANTHROPIC_API_KEY=... python tests/smoke_claude.py [--batch]
 
+With --batch it also sends a message batch, which may take hours.
 It uses the public DeepWiki MCP server, a scratch home and a Temporal server of its own.
 """
 
@@ -20,6 +21,7 @@ SERVER = {
 }
 PROMPT = "Use your tool to look up temporalio/sdk-python, and name one of its documentation topics."
 SECRET = {"id": "secret_number", "description": "Gives the secret number.", "javascript": "return 4217"}
+BATCH = {"id": "batch", "type": "agent", "via": "batch", "for_each": [2, 3], "prompt": "Square {{ row }}."}
 FLOW = {
     "max_total_tokens": 100_000,
     "steps": [
@@ -32,6 +34,7 @@ FLOW = {
             "tools": [SECRET],
             "output_schema": {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]},
         },
+        *[BATCH] * ("--batch" in sys.argv),
     ],
     "output": "{{ steps }}",
 }
@@ -48,6 +51,8 @@ def main():
     if run.returncode:
         sys.exit(run.returncode)
     steps = json.loads(run.stdout)
+    if batch := steps.pop("batch", None):
+        assert batch["succeeded"] == 2, batch
     for name, output in steps.items():
         assert output["text"] and output["events"], f"{name} streamed no text"
         assert any(not call["is_error"] for call in output["tool_calls"]), f"{name} used no tool"

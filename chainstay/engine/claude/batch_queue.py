@@ -19,6 +19,8 @@ from chainstay.storage.entries import ANY_TIME
 from chainstay.storage.spending import Hold, Seen
 
 _REQUEST_BYTES = 32_000_000
+_SHORT_WAIT = 5.0
+"""A longer one is left to the workflow."""
 _WRAPPING_BYTES = 130
 """What a request's id and `max_tokens` add."""
 
@@ -45,8 +47,10 @@ class BatchQueue:
         self._bytes = 0
         self._connector = False
         self._lock = asyncio.Lock()
+        self.due = 0.0
+        """No batch is created before this."""
         self.closed = False
-        """It takes no more, since a batch was turned away or the money is used up for now."""
+        """It takes no more: it is too early, a batch was turned away, or the money is used up for now."""
         self.refusal: ChainstayError | None = None
         """Set if `max_cost` will never have room."""
 
@@ -76,6 +80,11 @@ class BatchQueue:
         queued, self._queued, self._bytes = self._queued, {}, 0
         if not queued:
             return
+        if self.due - self._shared.now() > _SHORT_WAIT:
+            self.closed = True
+            return
+        while (left := self.due - self._shared.now()) > 0:
+            await self._shared.idle(left)
         limits, most = [each.max_tokens for each in queued.values()], 0
         if quotes := [each.quote for each in queued.values() if each.quote]:
             before = self._hold().model_copy(update={"until": ANY_TIME})

@@ -42,8 +42,6 @@ class BatchReplies:
         self._repeats: dict[int, int] | None = None
         self._shards: LRUCache[tuple[str, int], dict[int, Json]] = LRUCache(12)
         self._lock = asyncio.Lock()
-        self.due = 0.0
-        """When the first of the rows that are backing off may be asked for again."""
 
     async def open(self) -> None:
         for entry in self.ledger.entries:
@@ -72,10 +70,9 @@ class BatchReplies:
             return self._shards[name][sent.position]
 
     def back_off(self, sent: _Sent, failures: int) -> None:
+        """The whole of the next batch waits, since a row that it left behind might wait a day for another."""
         due = sent.entry["task"]["ended_at"] + self._shared.step.retry.interval(failures)
-        if due > self._shared.now():
-            self.due = min(self.due or due, due)
-            raise NoReplyYetError
+        self.queue.due = max(self.queue.due, due)
 
     async def _count_repeats(self) -> AsyncIterator[tuple[int, int]]:
         """For each row that is like an earlier one, its index and how many of those there are."""

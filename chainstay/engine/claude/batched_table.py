@@ -124,8 +124,8 @@ class BatchedTable:
             progress |= {"unreached": shared.progress["unreached"]} if "unreached" in shared.progress else {}
             wake_in = look_again_in(time.time() - under_way[-1]["at"])
             wake_in = min(wake_in, max((self._next_try() or math.inf) - shared.now(), 0.001))
-        elif due := self._next_try() or self._replies.due:
-            wake_in = max(due - shared.now(), 0.001)
+        elif (due := max(self._next_try(), self._queue.due)) > shared.now():
+            wake_in = due - shared.now()
         else:  # Other steps hold the money for now, or rows have only to find their `once` keys settled.
             wake_in = look_again_in(shared.run_age()) if self._queue.closed else 0
         return BatchResult(progress=progress, wake_in=wake_in)

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from chainstay.clients.claude import message_batches
+from chainstay.engine.claude import batch_queue
 from chainstay.formats.native import restore_flow
 from chainstay.nodes import NODES
 from tests.support.claude_script import by_turn, mcp_use, reply, status, tool_use
@@ -62,6 +63,14 @@ async def test_errored_and_expired_rows_are_retried_by_the_steps_policy(project,
     assert (sizes(api), "(tried 3 times)" in record.steps["ask"].rows.first_error) == ([6, 3, 2], True)
     record = await project.retry(record.id)
     assert (record.output["succeeded"], sizes(api)[3:], record.cost_usd) == (6, [3], pytest.approx(api.dollars))
+
+
+async def test_a_long_back_off_is_waited_out_before_the_next_batch(project, claude, monkeypatch):
+    monkeypatch.setattr(batch_queue, "_SHORT_WAIT", 0)
+    api = claude([status(529), "Fine."])
+    record = await project.run({"steps": [batched(retry={"initial_interval": 2})]}, rows=ids(1))
+    first, second = api.batches.made
+    assert (record.output["succeeded"], (second.created_at - first.created_at).total_seconds() > 2) == (1, True)
 
 
 async def test_a_failed_row_stops_the_step_only_after_the_others_have_their_replies(project, claude):
