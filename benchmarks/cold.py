@@ -5,8 +5,7 @@ import sys
 import time
 from statistics import median
 
-from benchmarks.peers import against
-from benchmarks.stage import chain_flow, print_table
+from benchmarks.stage import against, chain_flow, print_table
 
 _SCRIPT = """
 import asyncio, sys, temporalio.worker, mcp

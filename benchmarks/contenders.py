@@ -1,10 +1,12 @@
-"""Four ways to make the same calls. Each `run` makes `count` of them, `lanes` at a time, and checks the last answer."""
+"""Five ways to make the same calls. Each gives a function that does a `Job` and returns each row's last answer."""
 
 import asyncio
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict, dataclass
 from functools import partial
 
+import restate
 from dbos import DBOS
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
@@ -13,19 +15,39 @@ from temporalio.client import Client as Temporal
 from temporalio.mcp import MCPPlugin, TemporalMCPClient
 from temporalio.worker import Worker
 
-from benchmarks.stage import chain_flow, rows_flow
+from benchmarks.restate_server import serving
+from benchmarks.stage import IN_FLIGHT, chain, step
 
 
-async def in_lanes(call, count, lanes):
-    numbers = iter(range(count))
-    answers = {}
+@dataclass
+class Job:
+    """One run, in which each row goes through `tools` in turn, and each call sends the answer of the one before."""
+
+    tools: list[str]
+    rows: int = 1
+    server: str = "stateless"
+    in_place: bool = False
+    """Chainstay writes a row's steps in place, and not in a flow of their own."""
+
+    def messages(self):
+        return [f"m{number}" for number in range(self.rows)]
+
+
+async def through(call, tools, message):
+    for tool in tools:
+        message = await call(tool, message)
+    return message
+
+
+async def in_lanes(call, job):
+    waiting, answers = enumerate(job.messages()), [None] * job.rows
 
     async def lane():
-        for number in numbers:
-            answers[number] = await call(f"m{number}")
+        for number, message in waiting:
+            answers[number] = await through(call, job.tools, message)
 
-    await asyncio.gather(*(lane() for _ in range(lanes)))
-    assert len(answers) == count and answers[count - 1].endswith(f"m{count - 1}")
+    await asyncio.gather(*(lane() for _ in range(min(IN_FLIGHT, job.rows))))
+    return answers
 
 
 def mcp_client(server, log):
@@ -46,23 +68,41 @@ async def pooled(stage, log):
 @asynccontextmanager
 async def bare(stage, log):
     async with pooled(stage, log) as clients:
-        yield lambda server, tool, count, lanes: in_lanes(partial(answer, clients[server], tool), count, lanes)
+        yield lambda job: in_lanes(partial(answer, clients[job.server]), job)
+
+
+def flows(job, name):
+    """The job's flow and any sub-flow, by name."""
+
+    def steps(first):
+        last = f"{{{{ steps.s{len(job.tools) - 1} | tool_text }}}}"
+        return {"steps": chain(job.server, job.tools, first), "output": last}
+
+    if job.rows == 1:
+        return {name: steps("m0")}
+    each = {"id": "each", "for_each": "{{ rows }}", "concurrency": IN_FLIGHT, "into": "answer"}
+    if len(job.tools) == 1:
+        return {name: {"steps": [step("each", job.server, job.tools[0], "{{ row.message }}", **each)]}}
+    if job.in_place:
+        return {name: {"steps": [each | {"type": "flow", **steps("{{ row.message }}")}]}}
+    each |= {"type": "flow", "flow": f"{name}-row", "input": {"message": "{{ row.message }}"}}
+    return {name: {"steps": [each]}, f"{name}-row": steps("{{ input.message }}")}
 
 
 @asynccontextmanager
 async def chainstay(stage, log):
-    project = stage.project
-    written = set()
+    project, names = stage.project, {}
 
-    async def run(server, tool, count, lanes):
-        name = f"{server}-{tool}-{'rows' if lanes > 1 else count}"
-        if name not in written:
-            written.add(name)
-            project.write(rows_flow(server, tool) if lanes > 1 else chain_flow(server, count), name)
-        rows = ({"message": f"m{number}"} for number in range(count)) if lanes > 1 else None
-        output = await (await project.runs.start(name, rows=rows)).result()
-        assert f"m{count - 1}" in str(output["rows"][-1] if rows else output["result"])
-        assert rows is None or output["succeeded"] == count
+    async def run(job):
+        if (shape := (*job.tools, job.server, job.rows == 1, job.in_place)) not in names:
+            names[shape] = f"job{len(names)}"
+            for name, flow in flows(job, names[shape]).items():
+                project.write(flow, name)
+        rows = None if job.rows == 1 else ({"message": message} for message in job.messages())
+        output = await (await project.runs.start(names[shape], rows=rows)).result()
+        if rows is None:
+            return [output]
+        return [each["result"] if isinstance(each := row["answer"], dict) else each for row in output["rows"]]
 
     async with project.worker():
         yield run
@@ -72,8 +112,8 @@ async def chainstay(stage, log):
 @workflow.defn(sandboxed=False)
 class PluginCalls:
     @workflow.run
-    async def run(self, server: str, tool: str, count: int, lanes: int) -> None:
-        await in_lanes(partial(answer, TemporalMCPClient(server), tool), count, lanes)
+    async def run(self, job: Job) -> list[str]:
+        return await in_lanes(partial(answer, TemporalMCPClient(job.server)), job)
 
 
 @asynccontextmanager
@@ -81,8 +121,8 @@ async def plugin(stage, log):
     client = await Temporal.connect(stage.project.address)
     servers = MCPPlugin({name: partial(mcp_client, each, log) for name, each in stage.servers.items()})
     async with Worker(client, task_queue="plugin", workflows=[PluginCalls], plugins=[servers]):
-        yield lambda *job: client.execute_workflow(
-            PluginCalls.run, args=job, id=uuid.uuid4().hex, task_queue="plugin", request_eager_start=True
+        yield lambda job: client.execute_workflow(
+            PluginCalls.run, job, id=uuid.uuid4().hex, task_queue="plugin", request_eager_start=True
         )
 
 
@@ -97,8 +137,8 @@ async def dbos(stage, log):
             return await answer(clients[server], tool, message)
 
         @DBOS.workflow()
-        async def run(server, tool, count, lanes):
-            await in_lanes(partial(call, server, tool), count, lanes)
+        async def run(job):
+            return await in_lanes(partial(call, job.server), job)
 
         DBOS.launch()
         try:
@@ -107,4 +147,35 @@ async def dbos(stage, log):
             DBOS.destroy()
 
 
-CONTENDERS = {"Chainstay": chainstay, "Plugin": plugin, "DBOS": dbos, "Bare client": bare}
+@asynccontextmanager
+async def restate_lanes(stage, log):
+    """An invocation for each lane, since one invocation's journal is sequential."""
+    service = restate.Service("Calls")
+    async with pooled(stage, log) as clients:
+
+        @service.handler()
+        async def lane(context: restate.Context, given: dict) -> list:
+            async def send(tool: str, message: str) -> str:
+                return await answer(clients[given["server"]], tool, message)
+
+            def call(tool, message):
+                return context.run_typed(tool, send, tool=tool, message=message)
+
+            return [await through(call, given["tools"], message) for message in given["messages"]]
+
+        async with serving(restate.app([service]), stage.project.directory, log) as invoke:
+
+            async def run(job):
+                answers = job.messages()
+
+                async def one(first):
+                    messages = {"messages": answers[first::IN_FLIGHT]}
+                    answers[first::IN_FLIGHT] = await invoke("Calls/lane", asdict(job) | messages)
+
+                await asyncio.gather(*map(one, range(min(IN_FLIGHT, job.rows))))
+                return answers
+
+            yield run
+
+
+CONTENDERS = {"Chainstay": chainstay, "Plugin": plugin, "DBOS": dbos, "Restate": restate_lanes, "Bare client": bare}

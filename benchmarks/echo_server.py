@@ -1,10 +1,13 @@
-"""A stateless MCP server whose tools answer at once, on the loopback port in PORT."""
+"""A stateless MCP server on the loopback port in PORT. It answers after the seconds in its argument."""
 
+import asyncio
 import os
+import sys
 
 import uvicorn
 from mcp.server import MCPServer
 from mcp.types import ToolAnnotations
+from starlette.responses import JSONResponse
 
 server = MCPServer("echo", log_level="ERROR")
 
@@ -24,5 +27,34 @@ async def big(size: int) -> str:
     return "x" * size
 
 
+@server.tool()
+async def write_all(messages: list[str]) -> list[str]:
+    return messages
+
+
+@server.resource("echo://{message}")
+async def resource(message: str) -> str:
+    return message
+
+
+@server.prompt()
+async def prompt(message: str) -> str:
+    return message
+
+
+@server.custom_route("/plain/{message}", ["GET", "POST"])
+async def plain(request):
+    return JSONResponse(request.path_params)
+
+
+def delayed(app, seconds):
+    async def answer(scope, receive, send):
+        await asyncio.sleep(seconds)
+        await app(scope, receive, send)
+
+    return answer if seconds else app
+
+
 if __name__ == "__main__":
-    uvicorn.run(server.streamable_http_app(), host="127.0.0.1", port=int(os.environ["PORT"]), log_level="error")
+    app = delayed(server.streamable_http_app(), float(sys.argv[1]))
+    uvicorn.run(app, host="127.0.0.1", port=int(os.environ["PORT"]), log_level="error")

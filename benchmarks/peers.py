@@ -1,65 +1,96 @@
-"""Chainstay against Temporal's MCP plugin, DBOS and a bare MCP client, taking turns against the same servers."""
+"""Chainstay against Temporal's MCP plugin, DBOS, Restate and a bare MCP client, taking turns on the same servers."""
 
 import asyncio
 import os
+import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.stage import IN_FLIGHT, print_table, timed
+from benchmarks.contenders import CONTENDERS, Job
+from benchmarks.stage import IN_FLIGHT, against, print_header, print_row
 
-SECONDS = 4
-"""About how long each contender's turn at a table lasts, whatever its rate."""
+PEERS = ("Plugin", "DBOS", "Restate")
+BEST = "Best peer"
+_TURN_SECONDS = 4
 
 
-def table(server, tool):
-    async def measure(run):
-        count = IN_FLIGHT * 2
-        while (seconds := await timed(run(server, tool, count, IN_FLIGHT))) < SECONDS / 2:
-            count = int(count * min(SECONDS / seconds, 10))
-        return count / seconds
+async def timed_jobs(contender, *jobs):
+    """The seconds that the jobs take, all at once. Every answer is checked afterwards."""
+    started = time.perf_counter()
+    found = await asyncio.gather(*map(contender, jobs))
+    seconds = time.perf_counter() - started
+    for job, answers in zip(jobs, found, strict=True):
+        assert [each.removeprefix("Echo: ") for each in answers] == job.messages()
+    return seconds
+
+
+def table(tools, rows, **fields):
+    async def measure(contender, stage):
+        await timed_jobs(contender, Job(tools, IN_FLIGHT, **fields))
+        return await timed_jobs(contender, Job(tools, max(2, stage.sized(rows)), **fields))
 
     return measure
 
 
-async def chain(run):
-    return 1 / median([await timed(run("stateless", "echo", 10, 1)) for _ in range(20)])
+def in_sequence(tools):
+    async def measure(contender, stage):
+        await timed_jobs(contender, Job(tools))
+        return median([await timed_jobs(contender, Job(tools)) for _ in range(max(3, stage.sized(20)))])
+
+    return measure
 
 
-async def many(run):
-    return 200 / await timed(asyncio.gather(*(run("stateless", "echo", 3, 1) for _ in range(200))))
+def at_once(tools, runs):
+    async def measure(contender, stage):
+        await timed_jobs(contender, Job(tools))
+        return await timed_jobs(contender, *[Job(tools)] * stage.sized(runs))
+
+    return measure
 
 
-# Work: how it is measured, as a rate; and the least multiple of the plugin's rate and of the bare client's.
+def by_rate(server, rows):
+    """Worked out from a turn of a few seconds, since the plugin would take minutes."""
+
+    async def measure(contender, stage):
+        count, turn = IN_FLIGHT * 2, _TURN_SECONDS * stage.size
+        while (seconds := await timed_jobs(contender, Job(["echo"], count, server))) < turn / 2:
+            count = int(count * min(turn / seconds, 10))
+        return stage.sized(rows) * seconds / count
+
+    return measure
+
+
+# How each work is timed, and how many times as fast as whom Chainstay should be.
 WORK = {
-    "Read-only rows, stateless HTTP (rows/s)": (table("stateless", "echo"), 3.5, 0.85),
-    "Read-only rows, server-everything over HTTP (rows/s)": (table("everything_http", "echo"), 20, 0.6),
-    "Read-only rows, server-everything over stdio (rows/s)": (table("everything_stdio", "echo"), 20, 0.6),
-    "Write rows, stateless HTTP (rows/s)": (table("stateless", "write"), 2, 0.5),
-    "Ten read-only steps in sequence (ms)": (chain, 2, None),
-    "200 three-step runs at once (runs/s)": (many, 2, None),
+    "1,600 read rows": (table(["echo"], 1600), {BEST: 3}),
+    "1,600 write rows": (table(["write"], 1600), {BEST: 2}),
+    "400 rows, each a read then a write, by name": (table(["echo", "write"], 400), {BEST: 2}),
+    "400 rows, each a read then a write, in place": (table(["echo", "write"], 400, in_place=True), {BEST: 2}),
+    "Ten reads": (in_sequence(["echo"] * 10), {BEST: 1}),
+    "Ten steps, five of them writes": (in_sequence(["echo", "write"] * 5), {BEST: 1, "Plugin": 3}),
+    "200 runs of read, read, write": (at_once(["echo", "echo", "write"], 200), {"DBOS": 1, "Plugin": 1.7}),
+    "1,600 rows, server-everything over HTTP": (by_rate("everything_http", 1600), {"Plugin": 20, "Bare client": 0.6}),
+    "1,600 rows, server-everything over stdio": (by_rate("everything_stdio", 1600), {"Plugin": 20, "Bare client": 0.6}),
 }
 
 
-def against(ratio, target):
-    return f"{ratio:.2f}" + (f" ({'meets' if ratio >= target else 'MISSES'} {target})" if target else "")
+def verdicts(seconds, targets):
+    if peers := [seconds[name] for name in PEERS if name in seconds]:
+        seconds = seconds | {BEST: min(peers)}
+    judged = [name for name in {BEST: None} | targets if name in seconds and "Chainstay" in seconds]
+    return "; ".join(f"{name}: {against(seconds[name] / seconds['Chainstay'], targets.get(name))}" for name in judged)
 
 
 async def run(stage, rounds, only):
-    lines = [("Work", *CONTENDERS, "Times the plugin", "Times the bare client")]
     async with AsyncExitStack() as stack:
         log = stack.enter_context(Path(os.devnull).open("w"))  # noqa: SIM115
-        contenders = {name: await stack.enter_async_context(each(stage, log)) for name, each in CONTENDERS.items()}
-        for work, (measure, over_plugin, over_bare) in WORK.items():
-            if only.lower() not in work.lower():
-                continue
-            rates = {name: [] for name in contenders}
-            for _ in range(rounds):
-                for name, contender in contenders.items():
-                    await contender("stateless", "echo", 3, 1)
-                    rates[name].append(await measure(contender))
-            ours, plugin, _, bare = found = [median(each) for each in rates.values()]
-            shown = [f"{1000 / rate if '(ms)' in work else rate:,.0f}" for rate in found]
-            lines.append((work, *shown, against(ours / plugin, over_plugin), against(ours / bare, over_bare)))
-    print_table(*lines)
+        names = stage.chosen(CONTENDERS)
+        contenders = {name: await stack.enter_async_context(CONTENDERS[name](stage, log)) for name in names}
+        print_header("Work, in ms", *names, "Times as fast as")
+        for work, (measure, targets) in WORK.items():
+            if only.lower() in work.lower():
+                turns = [[await measure(each, stage) for each in contenders.values()] for _ in range(rounds)]
+                seconds = dict(zip(names, map(median, zip(*turns, strict=True)), strict=True))
+                print_row(work, *(f"{1000 * each:,.0f}" for each in seconds.values()), verdicts(seconds, targets))
+    print()

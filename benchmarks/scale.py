@@ -1,17 +1,15 @@
 """What ten times the rows, steps, agent turns or result size costs a deployed worker."""
 
 import asyncio
-import os
 import time
+from statistics import median
 
 import psutil
 
-from benchmarks.stage import chain_flow, print_table, rows_flow, step, timed
+from benchmarks.stage import chain, chain_flow, print_table, processor_seconds, rows_flow, step, timed
 from tests.support.claude_script import reply, tool_use
 from tests.support.claude_server import FakeClaude
 from tests.support.project import until
-
-ROWS = int(os.environ.get("BENCH_ROWS", "1000000"))
 
 
 def rows(size):
@@ -20,6 +18,10 @@ def rows(size):
 
 def steps(size):
     return chain_flow("stateless", size), None
+
+
+def writes(size):
+    return {"steps": chain("stateless", ["write"] * size, "m0")}, None
 
 
 def turns(size):
@@ -39,11 +41,17 @@ def take_turns(request):
     return reply(tool_use("echo", {"message": "again"})) if len(request["messages"]) // 2 < wanted else "done"
 
 
-WORK = {"Rows": (rows, ROWS), "Steps": (steps, 1000), "Agent turns": (turns, 100), "Result bytes": (result, 20_000_000)}
+WORK = {
+    "Rows": (rows, 1_000_000),
+    "Read steps": (steps, 1000),
+    "Write steps": (writes, 1000),
+    "Agent turns": (turns, 100),
+    "Result bytes": (result, 20_000_000),
+}
 
 
 async def measure(project, make, size, env):
-    """Seconds, the worker's peak megabytes, and the events in the longest history. Each has a new worker."""
+    """Seconds, the worker's share of them and its peak megabytes, and the longest history. Each has a new worker."""
     worker = project.spawn_worker(env=env)
     peak = 0
 
@@ -62,32 +70,42 @@ async def measure(project, make, size, env):
         return handle.id, await ending
 
     await one(2)
+    busy = processor_seconds(worker.pid)
     run_id, seconds = await one(size)
+    busy = processor_seconds(worker.pid) - busy
     time.sleep(1)  # The list of runs lags a little.
     events = max([each.history_length async for each in project.runs.client.list_workflows(f"WorkflowId='{run_id}'")])
     worker.terminate()
     worker.wait()
-    return seconds, peak / 2**20, events
+    return seconds, busy, peak / 2**20, events
 
 
 async def run(stage, rounds, only):
     await stage.project.connect()
-    lines = [("Ten times the", "Sizes", "Seconds", "Times as long", "Worker's peak MB", "Longest history")]
+    columns = ("Sizes", "Seconds", "Times as long", "Worker's CPU seconds", "Worker's peak MB", "Longest history")
+    lines = [("Ten times the", *columns)]
     with FakeClaude(take_turns) as claude:
         env = {"ANTHROPIC_API_KEY": claude.api_key, "ANTHROPIC_BASE_URL": claude.url}
-        for name, (make, size) in WORK.items():
+
+        async def typical(make, size):
+            found = [await measure(stage.project, make, size, env) for _ in range(1 if make is rows else rounds)]
+            return [median(each) for each in zip(*found, strict=True)]
+
+        for name, (make, full) in WORK.items():
             if only.lower() in name.lower():
-                small, large = [await measure(stage.project, make, each, env) for each in (size // 10, size)]
+                size = stage.sized(full // 10)
+                small, large = await typical(make, size), await typical(make, 10 * size)
                 growth = large[0] / small[0]
-                met = growth <= 11 and (make is not rows or large[1] <= min(400, 1.3 * small[1]))
+                met = growth <= 11 and (make is not rows or large[2] <= min(400, 1.3 * small[2]))
                 lines.append(
                     (
                         name.lower(),
-                        f"{size // 10:,} and {size:,}",
+                        f"{size:,} and {10 * size:,}",
                         f"{small[0]:.2f} and {large[0]:.2f}",
                         f"{growth:.1f} ({'meets' if met else 'MISSES'} 11)",
-                        f"{small[1]:.0f} and {large[1]:.0f}",
-                        f"{large[2]:,} events",
+                        f"{small[1]:.2f} and {large[1]:.2f}",
+                        f"{small[2]:.0f} and {large[2]:.0f}",
+                        f"{large[3]:,.0f} events",
                     )
                 )
     print_table(*lines)
