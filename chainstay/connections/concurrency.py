@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager
-from weakref import WeakValueDictionary
 
+from chainstay.connections.places import Places
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.flow.step import Step
 from chainstay.nodes.mcp_call import McpCall
@@ -16,7 +16,8 @@ class Concurrency:
     """Lets calls through in the order in which they came."""
 
     def __init__(self) -> None:
-        self._queues: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+        self.ask = Places().ask
+        """In a worker with several processes, it is replaced by one that they share."""
 
     @asynccontextmanager
     async def turn(
@@ -32,16 +33,10 @@ class Concurrency:
         if not limit:
             yield
             return
-        queue = self._queues.setdefault(limit, asyncio.Semaphore(limit[1]))
-        # A task of its own, so that the call keeps its place in the queue between checks.
-        place = asyncio.create_task(queue.acquire())
-        try:
+        with self.ask(*limit) as place:
             while not (await asyncio.wait([place], timeout=_CHECK_SECONDS))[0]:
                 await idle(0)
             yield
-        finally:
-            if not place.cancel():
-                queue.release()
 
 
 def _limit(connection: ResolvedConnection, step: Step, *, write: bool) -> tuple[Hashable, int] | None:

@@ -42,6 +42,8 @@ class RateLimits:
     def __init__(self) -> None:
         self.join_limiters: Callable[[], Awaitable[Client]] | None = None
         """Has this worker help to run the limiters, and gives the client that reaches them."""
+        self.share_hold: Callable[[str, float], None] | None = None
+        """Calls `hold_until` in the worker's other processes."""
         self._held_until: dict[str, float] = {}
         self._shares: dict[tuple[str, float, int], RateLimitShare] = {}
 
@@ -58,9 +60,15 @@ class RateLimits:
 
     async def slow_down(self, connection: ResolvedConnection, seconds: float) -> None:
         """The server answered 429."""
-        self._held_until[connection.key] = time.monotonic() + max(self._held(connection), seconds)
+        self.hold_until(connection.key, until := time.monotonic() + seconds)
+        if self.share_hold:
+            self.share_hold(connection.key, until)
         if connection.spec.rate_limit:
             await (await self._share(connection)).hold(seconds)
+
+    def hold_until(self, key: str, until: float) -> None:
+        """By the monotonic clock, which a machine's processes share."""
+        self._held_until[key] = max(until, self._held_until.get(key, until))
 
     async def close(self) -> None:
         shares, self._shares = self._shares, {}

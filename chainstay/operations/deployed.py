@@ -40,12 +40,14 @@ async def work(
     monitor: Monitor,
     stop: asyncio.Event,
     beside: Callable[[], Coroutine[Any, Any, None]],
+    announce: Callable[[], None],
     *,
     new_store: bool,
 ) -> None:
     """Takes work until `stop`, then finishes the calls in flight and hands back the rest.
 
-    `beside` is begun once the worker has passed its checks, and must end by itself after `stop`.
+    `beside` is begun once the worker has passed its checks, and must end by itself after `stop`. `announce` is
+    called each time that the worker begins to take work.
     """
     runtime, task_queue = runs.runtime, runs.runtime.settings.task_queue
     await check_store(runs.client, runtime, task_queue, new_store=new_store)
@@ -64,9 +66,7 @@ async def work(
                 while not worker.is_running:
                     await asyncio.sleep(0.005)
                 monitor.serving = Serving(runs.client, readiness)
-                log.info(
-                    "The worker is ready on the task queue %s. Health and metrics are at %s", task_queue, monitor.url
-                )
+                announce()
                 # A store that has lost its `once` keys would let new runs repeat writes.
                 await _first_of(stop.wait(), readiness.until_store_is(replaced=True))
                 if stop.is_set():
