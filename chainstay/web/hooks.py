@@ -125,18 +125,19 @@ class _Endpoint:
                 raise HTTPException(405, "Send a POST.")
             response = await self._handle(request)
         except (HTTPException, ChainstayError, *_AWAY) as error:
-            status, message = _refusal(error)
+            status, message = _refusal(error, request.path_params.get("flow"))
             response = _answer(status, {"error": console_of(request).runs.runtime.secrets.redact(message)})
         await response(scope, receive, send)
 
 
-def _refusal(error: Exception) -> tuple[int, str]:
+def _refusal(error: Exception, flow: str | None) -> tuple[int, str]:
     """A cause that is not the sender's goes only to the log, since it may name our files and servers."""
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, ChainstayError) and (type(error) in _STATUSES or error.code not in _OWNERS_CODES):
         return _STATUSES.get(type(error), 413 if error.code == "too_large" else 400), error.message
-    log.warning("A delivery was refused with 503. %s", str(error) or "Temporal or the blob store did not answer.")
+    cause = str(error) or "Temporal or the blob store did not answer."
+    log.warning("%s was refused with 503. %s", "A callback" if flow is None else f"A webhook for {flow!r}", cause)
     return 503, "This cannot be taken now, and the server's log says why. Send it again later."
 
 
