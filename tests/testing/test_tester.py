@@ -88,3 +88,10 @@ async def test_events_state_and_alerts_need_no_real_time(flows, write, tmp_path)
     assert (await flows.send(await flows.run("flow"), "paid", 1)).status == "completed"
     assert (await flows.skip(await flows.run("flow"), "43d")).error.code == "timeout"
     assert (await flows.state("flow"), flows.calls[-1].arguments) == ({"sum": 16}, {"code": "timeout"})
+
+
+async def test_a_step_that_goes_through_message_batches_is_faked_row_by_row(flows, write):
+    write({"id": "ask", "type": "agent", "via": "batch", "for_each": [1, 2], "prompt": "N{{ row }}", "into": "said"})
+    flows.step("ask", lambda prompt: {"text": prompt.lower()})
+    run = await flows.run("flow")
+    assert ([row["said"] for row in run.output["rows"]], run.cost_usd) == (["n1", "n2"], 0)

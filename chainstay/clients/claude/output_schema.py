@@ -1,13 +1,14 @@
 """Asks for an answer that fits a JSON Schema, and reads it. The API enforces only some schemas, and only in part."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from chainstay import limits
 from chainstay.clients.claude.reply import Json
 from chainstay.json_schema.repair import resolve
 from chainstay.json_schema.schema import Schema
-from chainstay.json_values import as_text, loads
+from chainstay.json_values import as_text, dumps, loads
 
 _LITERALS = ("enum", "const")
 _CHOICES = ("anyOf", "oneOf")
@@ -45,7 +46,12 @@ def read_answer(text: str, schema: Json) -> tuple[Any, str]:
         data = loads(fenced[1] if fenced else text)
     except ValueError as error:
         return None, f"It is not JSON: {error}."
-    return data, " ".join(Schema(schema).problems(data))
+    return data, " ".join(_compiled(dumps(schema)).problems(data))
+
+
+@lru_cache(100)
+def _compiled(schema: bytes) -> Schema:
+    return Schema(loads(schema))
 
 
 class _Strict:

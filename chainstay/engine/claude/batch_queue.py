@@ -88,7 +88,8 @@ class BatchQueue:
         limits, most = [each.max_tokens for each in queued.values()], 0
         if quotes := [each.quote for each in queued.values() if each.quote]:
             before = self._hold().model_copy(update={"until": ANY_TIME})
-            granted = await self._caps.hold(BATCHES + self._ledger.folder, before, quotes, max(rows_left, len(quotes)))
+            sharers, fewest = max(rows_left, len(quotes)), await self._worth_a_batch(len(quotes))
+            granted = await self._caps.hold(BATCHES + self._ledger.folder, before, quotes, sharers, fewest)
             limits, most = [each.max_tokens for each in granted.quotes], sum(each.most for each in granted.quotes)
             self.refusal, self.closed = granted.refusal, len(limits) < len(queued)
         requests, lines = [], []
@@ -111,6 +112,13 @@ class BatchQueue:
             hold = self._hold()
             hold.until = ANY_TIME if self._ledger.under_way() and not ended else 0
             await self._caps.set(BATCHES + self._ledger.folder, hold, reduce(most_seen, learnt, Seen()))
+
+    async def _worth_a_batch(self, wanted: int) -> int:
+        """If the money will not last anyway, ever smaller batches would only put off the stop, by up to a day each."""
+        ended = [entry["usage"] for entry in self._ledger.entries if "usage" in entry]
+        answered = sum(entry["task"]["size"] for entry in self._ledger.entries if "usage" in entry)
+        expected = wanted * sum(usage.get(COST, 0) for usage in ended) // max(answered, 1)
+        return max(answered // 10, 1) if expected > await self._caps.left() else 1
 
     def _hold(self) -> Hold:
         """A batch that ended before the run had a cap is in the cap's own count already."""

@@ -87,11 +87,14 @@ class Caps:
         found = [await log.update(lambda spending: spending.committed) for log in self._logs]
         return min(_nanos(cap) - committed for cap, committed in zip(self._caps, found, strict=True))
 
-    async def hold(self, name: str, before: Hold, quotes: Sequence[Quote], sharers: int) -> Granted:
-        """Sets money aside, on top of `before`. `sharers` is how many requests should be able to go side by side."""
+    async def hold(self, name: str, before: Hold, quotes: Sequence[Quote], sharers: int, fewest: int = 1) -> Granted:
+        """Sets money aside on top of `before`, for at least the `fewest` requests or for none.
+
+        `sharers` is how many requests should be able to go side by side.
+        """
         granted = Granted(list(quotes))
         for cap, log in zip(self._caps, self._logs, strict=True):
-            granted = await log.update(partial(self._take, cap, name, before, granted.quotes, sharers))
+            granted = await log.update(partial(self._take, cap, name, before, granted.quotes, sharers, fewest))
             if not granted.quotes:
                 break
         return granted
@@ -123,7 +126,7 @@ class Caps:
             spending.seen[self._step] = most_seen(spending.seen.get(self._step, Seen()), seen)
 
     def _take(
-        self, cap: Cap, name: str, before: Hold, quotes: list[Quote], sharers: int, spending: Spending
+        self, cap: Cap, name: str, before: Hold, quotes: list[Quote], sharers: int, fewest: int, spending: Spending
     ) -> Granted:
         spending.holds.pop(name, None)
         for hold in spending.holds.values():
@@ -136,6 +139,7 @@ class Caps:
         fitted = []
         if spending.stopped_in != cap.generation:
             fitted = _fit(quotes, free, sharers, seen, alone=not live, batch=name.startswith(BATCHES))
+            fitted = fitted if len(fitted) >= fewest else []
         amount = before.amount + sum(each.most for each in fitted)
         if amount or before.paid:
             update = {"amount": amount, "generation": cap.generation, "until": before.until if amount else 0}
@@ -144,7 +148,9 @@ class Caps:
             return Granted(fitted, for_batches=all(key.startswith(BATCHES) for key in live))
         # From now on a smaller request is refused too, or an agent would go on after its flow tool was stopped.
         spending.stopped_in = cap.generation
-        return Granted([], refusal=_reached(cap, spending))
+        return Granted(
+            [], refusal=_reached(cap, spending, "message batch" if name.startswith(BATCHES) else "request to Claude")
+        )
 
 
 def most_seen(first: Seen, second: Seen) -> Seen:
@@ -170,11 +176,11 @@ def _fit(quotes: list[Quote], free: int, sharers: int, seen: Seen, *, alone: boo
     return fitted
 
 
-def _reached(cap: Cap, spending: Spending) -> ChainstayError:
+def _reached(cap: Cap, spending: Spending, what: str) -> ChainstayError:
     lost = spending.committed - spending.all_paid
     unknown = f", and requests that got no whole answer may have cost {dollars(lost / NANO)} more" if lost else ""
     message = (
-        f"The next request to Claude could pass the `max_cost` of {cap.flow}, {dollars(cap.dollars)}, so it was not "
+        f"The next {what} could pass the `max_cost` of {cap.flow}, {dollars(cap.dollars)}, so it was not "
         f"sent. {dollars(spending.all_paid / NANO)} is spent{unknown}. Raise `max_cost`, and `retry --reload` goes on."
     )
     return ChainstayError("too_large", message, details=cap.as_details())

@@ -122,6 +122,12 @@ async def test_a_cap_that_is_ample_for_short_replies_takes_two_batches(project, 
     assert +(paid(api) - Counter(map(str, range(200)))) == {"199": len(sizes(api)) - 2}  # It was cut off at first.
 
 
+async def test_a_cap_that_is_too_low_stops_the_run_without_a_trail_of_tiny_batches(project, claude):
+    api = claude(by_turn(reply("Hi.", usage={"output_tokens": 20})))
+    record = await project.run({"max_cost": 0.03, "steps": [batched()]}, rows=ids(400))
+    assert (record.error.code, 0.02 < api.dollars <= 0.03, len(sizes(api)) < 8) == ("too_large", True, True)
+
+
 async def test_batches_and_plain_requests_stop_at_one_cap_and_go_on_under_a_higher_one(project, claude):
     api = claude(by_turn(reply("Hi.", usage={"input_tokens": 50, "output_tokens": 990})))
     plain = agent(id="plain", connections=[], needs=[], for_each=ids(2), max_tokens=1000)
