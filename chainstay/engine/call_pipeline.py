@@ -175,7 +175,13 @@ class CallPipeline:
                     self._record(row)
                     await self._once.release(row.entry)
             raise
-        except (BatchInterruptError, OtherSystemError, *NOT_THE_CALLS_FAULT):
+        except BatchInterruptError:
+            for row, (entry, attempts) in zip(rows, tried, strict=True):
+                if "usage" in entry and entry["state"] == "new":  # It may have paid for a reply in this attempt.
+                    entry["attempts"] = attempts
+                    self._record(row)
+            raise
+        except (OtherSystemError, *NOT_THE_CALLS_FAULT):
             raise
         except Exception as error:
             if not isinstance(error, ChainstayError):

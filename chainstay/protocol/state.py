@@ -121,6 +121,8 @@ class Child(Message):
     """The parent's row that it runs for."""
     decisions: list[Decision] = []
     """Those that it has not yet said it heard. In its signal, the one that it has just heard."""
+    usage: Usage = {}
+    """What it had used when it was cancelled, and so could give no outcome."""
 
 
 class State(Message):

@@ -61,6 +61,7 @@ class Source(NamedTuple):
 
 
 def tally(entries: Iterable[Entry]) -> Tally:
+    entries = list(entries)
     settled = [entry for entry in entries if entry["state"] in SETTLED]
     failures = [entry for entry in settled if entry["state"] == "failed"]
     rejections = [entry for entry in settled if entry["state"] == "ok" and "rejected" in entry]
@@ -87,7 +88,7 @@ def tally(entries: Iterable[Entry]) -> Tally:
     for entry in rejections:
         first = f"row {entry['i'] + 1}: {entry['rejected']}"
         found.counts += Counts(failed=1, rejected=not entry["partial"], errors={"denied": 1}, first_error=first)
-    for entry in settled:
+    for entry in entries:  # One that is backing off has used something too.
         if "usage" in entry and not entry.get("kept"):
             found.usage = add_counts(found.usage, entry["usage"])
         if "inner_rows" in entry and entry["state"] == "ok":

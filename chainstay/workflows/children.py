@@ -46,6 +46,9 @@ async def _until_ended(run: RunState, step: str, job: dict[str, Any], summary: s
             await _suspend(name)
             await run.pause(pause := min(2 * pause, 60))
             continue
+        finally:
+            run.spend(step, child.usage)
+            child.usage = {}
         if not outcome.suspended:
             del run.state.children[name]
             return outcome

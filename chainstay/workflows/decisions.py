@@ -86,6 +86,7 @@ class Decisions:
             unheard = {decision.id for decision in child.decisions}
             child.waits = [wait for wait in news.waits if wait.id not in unheard]
             child.idle = news.idle and not unheard
+            child.usage = news.usage or child.usage
 
     def check(self, written: Any) -> tuple[Wait, Decision]:
         # A worker that was down hears of a late decision before it hears of the deadline.

@@ -16,7 +16,7 @@ from chainstay.protocol import names
 from chainstay.protocol.batch import Outcome
 from chainstay.protocol.decisions import Decision, with_checked_answer
 from chainstay.protocol.messages import Header, Value
-from chainstay.protocol.record import Counts, Failure, Record, usage_and_cost
+from chainstay.protocol.record import Counts, Failure, Record, Usage, usage_and_cost
 from chainstay.protocol.state import Child, Ending, Evaluated, State
 from chainstay.walk.graph_walk import GraphWalk
 from chainstay.workflows.alerts import alert
@@ -189,20 +189,22 @@ class Interpreter:
             await self._memo.write()
             await self._tell_parent()
 
-    async def _tell_parent(self, *heard: Decision) -> None:
+    async def _tell_parent(self, *heard: Decision, usage: Usage | None = None) -> None:
         parent = workflow.info().parent
         if not (parent and self._run and self._run.state.run.options.depth):
             return
         async with self._telling:  # Two signals that are under way together may arrive in either order.
             record = self._summary()
             news = ([wait.id for wait in record.waiting], record.status == "waiting")
-            if heard or news != self._told_parent:
+            if heard or usage or news != self._told_parent:
                 self._told_parent = news
                 acknowledged = [Decision(action=each.action, id=each.id) for each in heard]
                 with suppress(FailureError):
                     await workflow.get_external_workflow_handle(parent.workflow_id).signal(
                         names.CHILD_WAITS,
-                        Child(run=record.id, waits=record.waiting, idle=news[1], decisions=acknowledged),
+                        Child(
+                            run=record.id, waits=record.waiting, idle=news[1], decisions=acknowledged, usage=usage or {}
+                        ),
                     )
 
     async def _finish(self, run: RunState, decisions: Decisions) -> Evaluated:
@@ -230,6 +232,8 @@ class Interpreter:
         if failure and failure.code not in ("cancelled", "storage") and state.run.options.depth:
             failure = next(doubts, failure)  # Or the parent's fallback would repeat the write.
         result.error = failure
+        if failure == _CANCELLED and state.usage:
+            await self._tell_parent(usage=state.usage)
         await self._close_record(result)
         await workflow.wait_condition(workflow.all_handlers_finished)
         await self._memo.write()

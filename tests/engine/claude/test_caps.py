@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 
+from chainstay.engine.batch_context import BatchContext
+from chainstay.protocol.interrupts import NeedsMoreTimeError
 from tests.support.claude_script import CUT, by_turn, hold, reply, status, tool_use
 from tests.support.flows import flow, ids, sub_flow, value
 from tests.support.project import until
@@ -59,7 +61,7 @@ async def test_parallel_steps_and_sub_flows_share_the_cap_and_nothing_goes_on_fr
     ]
     record = await project.run({"max_cost": 0.095, "steps": steps}, rows=ids(10))
     assert_stopped(record, api, 0.095)
-    assert record.steps["fallback"].status == "pending"
+    assert (record.steps["fallback"].status, record.cost_usd) == ("pending", pytest.approx(api.dollars))
 
 
 async def test_a_sub_flows_own_cap_stops_only_that_sub_flow(project, claude):
@@ -92,8 +94,15 @@ async def test_a_cheap_run_is_not_refused_for_its_max_tokens_and_an_ample_cap_ch
     assert [each["max_tokens"] for each in api.requests[10:]] == [32_000] * 3
 
 
-async def test_a_reply_that_is_cut_off_at_a_lowered_limit_is_asked_for_again(project, claude):
-    api = claude(by_turn(reply("Long.", usage={"output_tokens": 9000})))
+@pytest.mark.parametrize("late", [0, 1], ids=["at once", "by the next activity"])
+async def test_a_reply_that_is_cut_off_at_a_lowered_limit_is_asked_for_again(project, claude, monkeypatch, late):
+    api, interrupts = claude(by_turn(reply("Long.", usage={"output_tokens": 9000}))), [NeedsMoreTimeError(600)] * late
+
+    def need_time(*_):
+        if api.requests and interrupts:
+            raise interrupts.pop()
+
+    monkeypatch.setattr(BatchContext, "need_time", need_time)
     record = await project.run({"max_cost": 0.5, "steps": [rows()]}, rows=ids(1))
     assert (record.status, [each["max_tokens"] for each in api.requests]) == ("completed", [4096, 16_384])
     assert record.cost_usd == pytest.approx(api.dollars)

@@ -1,10 +1,13 @@
 """What a step and a run say they have cost. Sonnet 5.6 takes $2 and $10 for a million tokens in and out."""
 
+import threading
+
 import pytest
 
 from chainstay.protocol.record import Record
-from tests.support.claude_script import CUT, by_turn, reply, status, tool_use
+from tests.support.claude_script import CUT, by_turn, hold, reply, status, tool_use
 from tests.support.flows import flow, ids, sub_flow, value
+from tests.support.project import until
 from tests.support.prompts import agent
 
 CENT = {"input_tokens": 2500, "output_tokens": 500}
@@ -40,6 +43,17 @@ async def test_failed_attempts_count_and_a_retry_adds_to_them(project, claude):
     failed = await project.run({"steps": [agent(connections=[])]})
     record = await project.retry(failed.id)
     assert (failed.cost_usd, record.cost_usd, record.steps["ask"].cost_usd) == (0.01501, 0.01508, 0.01508)
+
+
+@pytest.mark.parametrize("rows", [{}, {"for_each": [1]}], ids=["single", "table"])
+async def test_a_sub_flow_that_is_cancelled_has_still_cost_something(project, claude, rows):
+    api = claude([reply("Hi.", usage=CENT), reply(hold(threading.Event()))])
+    project.write({"steps": [agent(connections=[]), agent(id="stuck", connections=[])]}, "inner")
+    run = await project.start({"steps": [sub_flow("inner", "inner", **rows)]})
+    await until(lambda: len(api.requests) == 2)
+    await run.cancel()
+    record = await project.wait(run.id)
+    assert (record.status, record.cost_usd, record.steps["inner"].cost_usd) == ("cancelled", 0.01, 0.01)
 
 
 async def test_a_model_with_no_known_price_is_not_free(project, claude):
