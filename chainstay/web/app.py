@@ -13,6 +13,7 @@ from chainstay.web import failures, hooks, sign_in
 from chainstay.web.console import Console
 from chainstay.web.guards import SameSite, SecurityHeaders
 from chainstay.web.pages import downloads, flows, inbox, link, run, run_actions, run_list
+from chainstay.web.responses import compile_templates
 
 _FORM = ["GET", "POST"]
 
@@ -48,6 +49,7 @@ def console_routes() -> list[BaseRoute]:
 
 
 def build_app(console: Console) -> ASGIApp:
+    compile_templates()
     app = Starlette(
         routes=[*public_routes(), Mount("", routes=console_routes(), middleware=[Middleware(SameSite)])],
         exception_handlers=failures.HANDLERS,

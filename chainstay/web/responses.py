@@ -44,6 +44,12 @@ def page(request: Request, template: str, status: int = 200, /, **values: Any) -
     return response
 
 
+def compile_templates() -> None:
+    """Or the first visitor to each page would wait for it."""
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
 def go_to(request: Request, destination: str, notice: str = "") -> Response:
     """Ends a POST. The next page shows `notice` once."""
     response = JSONResponse({"to": destination}) if wants_json(request) else RedirectResponse(destination, 303)

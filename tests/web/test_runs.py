@@ -4,10 +4,11 @@ import threading
 
 from chainstay.web.pages import run_list
 from chainstay.words import dollars
-from tests.support.claude_script import by_turn, hold, reply, tool_use
+from tests.support.claude_script import by_turn, hold, reply, status, tool_use
 from tests.support.console import serving
 from tests.support.flows import call, called, each, flow, ids, sub_flow, value
 from tests.support.project import until
+from tests.support.prompts import batched
 
 
 async def test_the_list_has_each_runs_figures_and_error_and_filters(idle_project, console, ledger):
@@ -179,6 +180,16 @@ async def test_an_agents_conversation_shows_as_it_goes(idle_project, console, le
         "get on acme" in page.text and "Claude was told name item 7" in page.text and "fail on acme Failed" in page.text
     )
     assert "The answer is seven." in page.text and "30 tokens" in page.text
+
+
+async def test_a_table_says_that_it_waits_for_a_message_batch(idle_project, console, claude):
+    api = claude(lambda request: "Fine.")
+    api.batches.faults["retrieve"] = [status(529)] * 1000
+    run = await idle_project.start({"steps": [batched()]}, rows=ids(2))
+    await console.sees(f"/runs/{run.id}", "waiting for 2 requests in message batches")
+    api.batches.faults.clear()
+    await idle_project.wait(run.id)
+    assert "Came back Fine." in (await console.get(f"/runs/{run.id}", step="ask", row=2)).text
 
 
 async def test_a_run_with_no_worker_says_so(idle_project):
