@@ -127,9 +127,11 @@ async def test_a_reviewer_with_only_a_link_decides_rows_on_a_phone_through_resta
         await button(page, "Send 3 decisions").dblclick()
     worker.kill()  # And what has been sent outlasts this.
     worker.wait()
+    await page.close()
     await start()
-    await page.goto(await link_from(web))
+    page = await visit(await link_from(web), **PHONE)
     await shows(page, "2 rows need your approval")
+    await page.get_by_label("Your name").fill("Ann")
     await shows(page, "Ann (by link): approved 2 rows, rejected 1 row")
     await mark(page, 5, "Reject")
     await button(page, "Approve the other row").click()

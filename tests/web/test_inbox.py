@@ -128,7 +128,12 @@ async def test_a_login_names_its_command_and_can_be_tried_again(idle_project, co
         run = await idle_project.run(flow(None, call("make", "create", id=1)))
         page = await console.follow(await console.sees("/inbox", run.id), f"Review make in {run.id}")
         assert "A server needs a login" in page.text and "chainstay login acme" in page.text
-        await console.submit(page, do="login")
+
+        async def tried():  # The worker tries by itself too, when it sees the new connections file.
+            shown = await console.sees(page.url, "Try again now")
+            return (await console.submit(shown, do="login", status=None)).status == 200
+
+        await until(tried)
         await console.sees(page.url, "Decided so far")
         assert "chainstay login acme" in (await console.sees(page.url, "A server needs a login")).text
     assert server.calls == []

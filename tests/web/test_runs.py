@@ -4,7 +4,7 @@ import threading
 
 from chainstay.web.pages import run_list
 from chainstay.words import dollars
-from tests.support.claude_script import by_turn, hold, reply, status, tool_use
+from tests.support.claude_script import by_turn, hold, reply, tool_use
 from tests.support.console import serving
 from tests.support.flows import call, called, each, flow, ids, sub_flow, value
 from tests.support.project import until
@@ -184,10 +184,10 @@ async def test_an_agents_conversation_shows_as_it_goes(idle_project, console, le
 
 async def test_a_table_says_that_it_waits_for_a_message_batch(idle_project, console, claude):
     api = claude(lambda request: "Fine.")
-    api.batches.faults["retrieve"] = [status(529)] * 1000
+    api.batches.open.clear()
     run = await idle_project.start({"steps": [batched()]}, rows=ids(2))
     await console.sees(f"/runs/{run.id}", "waiting for 2 requests in message batches")
-    api.batches.faults.clear()
+    api.batches.open.set()
     await idle_project.wait(run.id)
     assert "Came back Fine." in (await console.get(f"/runs/{run.id}", step="ask", row=2)).text
 
