@@ -38,7 +38,7 @@ WORK = {
     "discover_tools": Work(_mcp("discover_tools", filter="echo"), 1),
     "mcp_resource": Work(_mcp("mcp_resource", uri=f"echo://{MESSAGE}"), 1),
     "mcp_prompt": Work(_mcp("mcp_prompt", prompt="prompt", arguments={"message": MESSAGE}), 1),
-    "mcp_message": Work({"type": "mcp_message", "prompt": MESSAGE}, 1),
+    "mcp_message": Work({"type": "mcp_message", "connections": ["SERVER"], "prompt": MESSAGE}, 3),
     "agent": Work({"type": "agent", "connections": ["SERVER"], "prompt": MESSAGE}, 3),
     "http, a GET": Work({"type": "http", "url": f"PLAIN/{MESSAGE}"}, 1),
     "http, a POST": Work({"type": "http", "method": "POST", "url": f"PLAIN/{MESSAGE}"}, 1),

@@ -87,7 +87,7 @@ async def run(stage, rounds, only):
         log = stack.enter_context(Path(os.devnull).open("w"))  # noqa: SIM115
         names = stage.chosen(CONTENDERS)
         contenders = {name: await stack.enter_async_context(CONTENDERS[name](stage, log)) for name in names}
-        print_header("Work, in ms", *names, "Times as fast as")
+        print_header("Work, in ms" + f", at {stage.size:g} of its size" * (stage.size != 1), *names, "Times as fast as")
         for work, (measure, targets) in WORK.items():
             if only.lower() in work.lower():
                 turns = [[await measure(each, stage) for each in contenders.values()] for _ in range(rounds)]

@@ -55,6 +55,7 @@ def _read_request(requests: BinaryIO) -> tuple[bytes, Any, Tables]:
 def _select(database: Database, query: Query, tables: Tables) -> Iterator[bytes]:
     params = database.set_params(tables.pop(None)[1])
     statement = Statement(database.connection, query.text, map(str, tables), params)
+    database.lists = statement.unnested()
     for name, (columns, pages) in tables.items():
         database.load(str(name), columns, pages)
     statement.check_casts(database.origins)

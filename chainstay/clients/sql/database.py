@@ -36,7 +36,7 @@ _LOAD_BYTES = 2 * 1024 * 1024
 _FETCH_ROWS = 5000
 _CASTS = {"interval": "::VARCHAR", "date": "::VARCHAR", "float": "::VARCHAR::DOUBLE"}
 """Python would make days of months, a date of `infinity`, and a long fraction of a short one."""
-_MISSING_COLUMN = re.compile(r'(?:column|column named) "(.*)"', re.IGNORECASE)
+_MISSING_COLUMN = re.compile(r'(?:column|column named|Referenced table) "(.*)"', re.IGNORECASE)
 
 
 @dataclass
@@ -69,6 +69,8 @@ class Database:
         self.tables: list[LoadedTable] = []
         self.renamed: dict[str, str] = {}
         """The real names of the columns that SQL could not tell apart."""
+        self.lists: set[str] = set()
+        """A column of only nulls fits any type except a list, so it becomes one if it has such a name."""
         self._enums = 0
 
     def set_params(self, pages: list[bytes]) -> list[str]:
@@ -169,10 +171,14 @@ class Database:
             if spellings[name.lower()] > 1 or not are_plain([name]):
                 alias = f"{name.replace(chr(0), '')}#{number + 1}"
                 self.renamed[alias] = name
-            shown.append(f"{'NOT failed' if name == '_success' else f'c{number}'} AS {quoted(alias)}")
-        shown += [f"{'true' if name == '_success' else 'NULL'} AS {quoted(name)}" for name in table.added]
+            value = f"c{number}" if table.types[name].kinds else self._nulls(name)
+            shown.append(f"{'NOT failed' if name == '_success' else value} AS {quoted(alias)}")
+        shown += [f"{'true' if name == '_success' else self._nulls(name)} AS {quoted(name)}" for name in table.added]
         columns = ", ".join(shown) or 'NULL AS "#nothing"'
         self.connection.execute(f"CREATE OR REPLACE VIEW {quoted(table.name)} AS SELECT {columns} FROM {table.stored}")
+
+    def _nulls(self, name: str) -> str:
+        return 'NULL::"NULL"[]' if name.lower() in self.lists else "NULL"
 
     def _try(self, query: Query) -> duckdb.BinderException | None:
         try:

@@ -64,7 +64,7 @@ class _Converters:
         if _AS_THEY_ARE.fullmatch(kind.id):
             return None
         if kind.id == "varchar":
-            return _parsed if str(kind) == "JSON" else self._text(name)
+            return (lambda text: self._any(_parsed(text))) if str(kind) == "JSON" else self._text(name)
         if kind.id in ("decimal", "double", "float"):
             return self._number(name)
         if kind.id == "bignum":
@@ -108,16 +108,19 @@ class _Converters:
 
         def convert(value: dict[str, Any]) -> dict[str, Any]:
             value = value | {name: each(value[name]) for name, each in changed.items() if value[name] is not None}
-            if (layout := value.pop(LAYOUT, None)) is None:
-                return value
-            added = {name: item for name, item in value.items() if item is not None}
-            return {name: value[name] for name in self._layouts[layout] if name in value} | added
+            return self._with_own_keys(value)
 
         return convert
 
+    def _with_own_keys(self, value: dict[str, Any]) -> dict[str, Any]:
+        if not (isinstance(layout := value.pop(LAYOUT, None), int) and 0 <= layout < len(self._layouts)):
+            return value
+        added = {name: item for name, item in value.items() if item is not None}
+        return {name: value[name] for name in self._layouts[layout] if name in value} | added
+
     def _any(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {as_text(self._any(key)): self._any(item) for key, item in value.items()}
+            return self._with_own_keys({as_text(self._any(key)): self._any(item) for key, item in value.items()})
         if isinstance(value, list | tuple):
             return list(map(self._any, value))
         if isinstance(value, Decimal | float):

@@ -15,6 +15,7 @@ Node = dict[str, Any]
 _CHANGES = re.compile(r"(INSERT|UPDATE|DELETE|MERGE|COPY)\w*_NODE")
 _NUMBER_TYPE = re.compile(r"(?i)u?(tiny|small|big|huge)?int(eger|\d*)|decimal|numeric|double|float\d*|real")
 _UUIDS = {"uuid", "uuidv4", "uuidv7", "gen_random_uuid"}
+_REPLACING = ("replace", "regexp_replace", "translate")
 _ONE_SELECT = "`query` must be one SELECT."
 _MESSAGE_CHARACTERS = 1000
 _HINTS = {
@@ -57,16 +58,19 @@ class Statement:
         listed = "SELECT function_name FROM duckdb_functions() WHERE function_type = 'aggregate'"
         return not self._functions.isdisjoint(name for (name,) in self._connection.execute(listed).fetchall())
 
+    def unnested(self) -> set[str]:
+        """The columns that it reads as lists, in lower case."""
+        return {name for node in self._nodes if node.get("function_name") == "unnest" for name in _columns_in(node)}
+
     def check_casts(self, origins: Origins) -> None:
         """DuckDB would read `1.250` as a little over one, whatever the rest of its column says."""
         for node in self._nodes:
             if node.get("class") != "CAST" or not _NUMBER_TYPE.fullmatch(node["type_expr"].get("type_name", "")):
                 continue
-            inside = list(_walk(node["child"]))
-            if any(each.get("function_name") in ("replace", "regexp_replace", "translate") for each in inside):
+            if any(each.get("function_name") in _REPLACING for each in _walk(node)):
                 continue  # The author has seen to its marks.
-            for name in (each["column_names"][-1] for each in inside if each.get("class") == "COLUMN_REF"):
-                for text in origins.cells.get(name.lower(), {}).values():
+            for name in _columns_in(node):
+                for text in origins.cells.get(name, {}).values():
                     if text.notation.decimal != "." and re.search(r"^\D*\d{1,3}\.\d{3}\D*$", text):
                         raise _refused(
                             f"The column {name!r} has cells such as {text}, which a cast may misread. "
@@ -93,6 +97,10 @@ def _check_names(used: Iterable[str], known: list[str], lacking: str, noun: str)
     for name in sorted(used):
         if name.lower() not in lower:
             raise _refused(f"{lacking} {name!r}, which the query reads. {suggest(name, known, noun)}")
+
+
+def _columns_in(node: Node) -> Iterator[str]:
+    return (each["column_names"][-1].lower() for each in _walk(node) if each.get("class") == "COLUMN_REF")
 
 
 def _walk(tree: Any) -> Iterator[Node]:

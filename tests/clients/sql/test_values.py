@@ -112,6 +112,9 @@ async def test_nested_values_can_be_read_whatever_keys_they_lack(select):
         """SELECT lower("at".city) city, sum(i.price * coalesce(i.n, 1)) total FROM t, unnest(items) u(i) GROUP BY 1"""
     )
     assert await select(query, t=rows) == [{"city": "paris", "total": 5.1}]
+    assert await select('SELECT to_json("at") AS j FROM t', t=rows) == [{"j": row["at"]} for row in rows]
+    for nothing in ([], [{"at": None, "items": None}]):
+        assert await select(query, t=nothing) == []
     assert await select('SELECT "at".* FROM t', t=rows) == [{"city": "Paris", "zip": None}, {"city": None, "zip": "1"}]
 
 
