@@ -7,7 +7,7 @@ import uvloop
 
 from benchmarks.stage import machine, stage
 
-PARTS = ("peers", "cold", "scale", "agents", "sql", "nodes", "webhooks", "console", "batches")
+PARTS = ("peers", "cold", "scale", "agents", "sql", "nodes", "webhooks", "console", "batches", "load")
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)}; by default all")

@@ -1,8 +1,10 @@
 """A stateless MCP server on the loopback port in PORT. It answers after the seconds in its argument."""
 
 import asyncio
+import json
 import os
 import sys
+from functools import cache
 
 import uvicorn
 from mcp.server import MCPServer
@@ -53,6 +55,16 @@ def delayed(app, seconds):
         await app(scope, receive, send)
 
     return answer if seconds else app
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True), structured_output=False)
+async def many(count: int) -> str:
+    return _objects(count)
+
+
+@cache
+def _objects(count):
+    return json.dumps({"items": [{"id": at, "name": f"item {at}", "tags": ["a"]} for at in range(count)]})
 
 
 if __name__ == "__main__":

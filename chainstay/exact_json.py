@@ -1,14 +1,16 @@
 """JSON whose numbers keep every digit. One that a float would round is a `Decimal`; NaN and infinity are refused."""
 
+import gc
 import json
 import math
 import re
 import secrets
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, AnyStr
 
 _SMALLEST_EXPONENT = -1000
+_LONG = 1_000_000
 _SHAPES = bytes.maketrans(b"123456789.E", b"0000000000e")
 _STRING_OR_FRACTION = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+)')
 _QUOTED_DECIMAL = re.compile(rb'"-?\d(?:[\d.]{15}|[\d.]*E-\d{3})')
@@ -50,10 +52,21 @@ def encode(value: Any) -> str:
         return untag_json(_encode(tagged(value)).encode()).decode()
 
 
+def quickly(parse: Callable[[AnyStr], Any], text: AnyStr) -> Any:
+    """JSON has no cycles, and the garbage collector would spend most of a long parse looking for them."""
+    if len(text) < _LONG or not gc.isenabled():
+        return parse(text)
+    gc.disable()
+    try:
+        return parse(text)
+    finally:
+        gc.enable()
+
+
 def parsed_or_text(text: str) -> Any:
     """The value that `text` spells in JSON, or else `text` itself."""
     try:
-        return decode(text)
+        return quickly(decode, text)
     except (ValueError, RecursionError):
         return text
 

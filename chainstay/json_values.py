@@ -46,8 +46,11 @@ def dumps_flat(row: dict[str, Any]) -> bytes:
 
 
 def loads(text: str | bytes) -> Any:
-    value = from_json(text, allow_inf_nan=False)
-    content = text.encode() if isinstance(text, str) else text
+    return exact_json.quickly(_loads, text.encode() if isinstance(text, str) else text)
+
+
+def _loads(content: bytes) -> Any:
+    value = from_json(content, allow_inf_nan=False)
     return exact_json.decode(content.decode()) if exact_json.may_be_rounded(content) else value
 
 

@@ -17,6 +17,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 from chainstay.activities.registry import all_activities
 from chainstay.clients.throttling import PatientPlugin
 from chainstay.connections.new_logins import watch_logins
+from chainstay.engine.admission import MOST_ACTIVITIES, MOST_WORKFLOW_TASKS
 from chainstay.engine.call import NodeType
 from chainstay.engine.heartbeat import worker_throttle
 from chainstay.engine.runtime import Runtime, current_runtime
@@ -44,10 +45,8 @@ TUNING: dict[str, Any] = {
     "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
     # A worker that is told to stop lets its calls in flight finish, however long their steps allow.
     "graceful_shutdown_timeout": timedelta(days=1),
-    # Activities mostly wait on a server. So does a workflow task, for a local one.
-    "max_concurrent_activities": 1000,
-    "max_concurrent_workflow_tasks": 500,
 }
+_UNPACED = {"max_concurrent_activities": MOST_ACTIVITIES, "max_concurrent_workflow_tasks": MOST_WORKFLOW_TASKS}
 
 
 class ChainstayPlugin(SimplePlugin):
@@ -151,4 +150,8 @@ async def connect(plugin: ChainstayPlugin, address: str | None = None, **options
 
 
 def build_worker(client: Client, task_queue: str, **options: Any) -> Worker:
-    return Worker(client, task_queue=task_queue, **TUNING | options)
+    """Only a queue that new runs come by is paced. The others bring work for runs that have begun."""
+    plugin = next((each for each in client.config()["plugins"] if isinstance(each, ChainstayPlugin)), None)
+    paced = plugin and not task_queue.startswith((RUN_QUEUE, _SESSION_QUEUE))
+    slots: dict[str, Any] = {"tuner": plugin.runtime.admission.tuner()} if plugin and paced else _UNPACED
+    return Worker(client, task_queue=task_queue, **TUNING | slots | options)

@@ -6,6 +6,7 @@ from cachetools import LRUCache
 from temporalio import activity
 
 from chainstay.binary import with_base64
+from chainstay.clients.memory import compute
 from chainstay.connections import policy
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.engine.activity_errors import translates_errors
@@ -55,12 +56,13 @@ async def _prepare_tool(step: McpCall, context: CallContext, *, follows_tasks: b
     session = await context.session(connection)
     tools = await session.tools(refresh=context.in_table and context.may_relist(first=True))
     try:
-        tool, arguments, left_out = _fit(step, context, connection, tools, name, rendered)
+        tool, arguments, left_out = await _fit(step, context, connection, tools, name, rendered)
     except ChainstayError as error:
         # The listing may be older than the tool.
         if error.code not in ("unknown_tool", "invalid_arguments") or not context.may_relist():
             raise
-        tool, arguments, left_out = _fit(step, context, connection, await session.tools(refresh=True), name, rendered)
+        tools = await session.tools(refresh=True)
+        tool, arguments, left_out = await _fit(step, context, connection, tools, name, rendered)
     write = not policy.is_read_only(connection.spec, tool)
     repeatable = write and policy.is_idempotent(connection.spec, tool)
     # `confirm` can show that a plain call was not made, but never that a task is not still running.
@@ -95,7 +97,7 @@ def _render_arguments(written: dict[str, Any] | str, scope: Scope) -> dict[str, 
     return without_tables(arguments) if nested else arguments
 
 
-def _fit(
+async def _fit(
     step: McpCall,
     context: CallContext,
     connection: ResolvedConnection,
@@ -119,8 +121,9 @@ def _fit(
         for key, value in rendered.items()
         if (value is None or value == "") and key not in schema.required and _is_empty(step, context, key, value)
     ]
+    given = {key: value for key, value in rendered.items() if key not in left_out}
     try:
-        return tool, _convert(schema, {k: v for k, v in rendered.items() if k not in left_out}), left_out
+        return tool, await context.compute(lambda given, _: _convert(schema, given), given), left_out
     except ChainstayError as error:
         raise ChainstayError(
             error.code, f"The arguments do not fit {name}: {error.message}", details=error.details
@@ -152,7 +155,7 @@ async def _send(
     # Asking for progress costs a table more than it tells: its rows are the progress.
     progress = None if context.in_table else context.progress
     reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, **how)
-    return _output(context, name, reply)
+    return await compute(_output, context, name, reply)
 
 
 def _output(context: CallContext, name: str, reply: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Plain HTTP requests, with each failure classed by whether the request may have run."""
 
+from functools import partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx2
 
 from chainstay import limits
+from chainstay.clients import memory
 from chainstay.clients.headers import TOKEN, checked_header
 from chainstay.clients.http_bodies import decode_body, encode_body
 from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Proxies, tls_context
@@ -46,7 +48,7 @@ class Http:
             for _ in range(_REDIRECTS):
                 following = self._following(response, reads)
                 if following is None:
-                    return _result(response, content, accept_errors, binary)
+                    return await memory.parsed(content, partial(_result, response, content, accept_errors, binary))
                 response, content = await self._send(following)
             raise ChainstayError("tool_error", f"{_origin(request.url)} redirects without end. Check the URL.")
         except ChainstayError as error:
@@ -112,12 +114,14 @@ class Http:
 
     async def _send(self, request: httpx2.Request) -> tuple[httpx2.Response, bytearray]:
         origin = _origin(request.url)
-        content = bytearray()
+        content, holder = bytearray(), memory.holder.get() if request.method in _READS else None
         try:
             response = await self._pool().send(request, stream=True)
             try:
                 async for chunk in response.aiter_bytes():
                     content += chunk
+                    if holder:
+                        await holder.receive(len(content))
                     if len(content) > limits.RESULT_BYTES:
                         raise ChainstayError(
                             "too_large",

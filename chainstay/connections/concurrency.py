@@ -1,9 +1,10 @@
 """How many calls one worker has in flight on a connection, over all its runs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 
+from chainstay.clients.mcp.slots import Queued
 from chainstay.connections.places import Places
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.flow.step import Step
@@ -24,18 +25,18 @@ class Concurrency:
         self,
         connection: ResolvedConnection | None,
         step: Step,
-        idle: Callable[[float], Awaitable[None]],
+        queued: Queued,
         *,
         write: bool,
     ) -> AsyncIterator[None]:
-        """Holds a place for one call. `idle` is called while it waits, and raises to give up."""
+        """Holds a place for one call."""
         limit = connection and _limit(connection, step, write=write)
         if not limit:
             yield
             return
         with self.ask(*limit) as place:
             while not (await asyncio.wait([place], timeout=_CHECK_SECONDS))[0]:
-                await idle(0)
+                await queued()
             yield
 
 

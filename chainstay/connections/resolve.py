@@ -54,6 +54,7 @@ def resolve(name: str, connection: Connection, scope: Scope) -> ResolvedConnecti
     if connection.oauth:
         settings = render(connection.oauth.model_dump(), scope)
         oauth = OAuthSettings(**{**settings, "scopes": tuple(settings["scopes"])})
+    key = rate_limit_key(name, connection)
     endpoint = Endpoint(
         name=name,
         transport=connection.transport or ("stdio" if connection.command else "streamable_http"),
@@ -66,8 +67,9 @@ def resolve(name: str, connection: Connection, scope: Scope) -> ResolvedConnecti
         cwd=render_text(connection.cwd, scope) or None,
         timeout=connection.timeout,
         max_sessions=connection.max_sessions,
+        declared_as=key,
     )
-    return ResolvedConnection(name, connection, endpoint, rate_limit_key(name, connection))
+    return ResolvedConnection(name, connection, endpoint, key)
 
 
 def render_address(request: dict[str, Any], scope: Scope) -> str:

@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
+from chainstay.clients.mcp.slots import Queued
 from chainstay.clients.workflow_ids import outermost_id
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.protocol.batch import Batch
@@ -53,16 +54,14 @@ class Sessions:
     async def shared(self, connection: ResolvedConnection) -> "Session":
         return await (self.pool or await self._open()).session(connection.endpoint)
 
-    async def current(self, connection: ResolvedConnection, batch: Batch) -> "Session":
-        """The session that the run uses now, for looking at the server."""
+    async def for_call(self, connection: ResolvedConnection, batch: Batch, queued: Queued, *, write: bool) -> "Session":
         owner = self._owners.get(batch.run.root)
-        own = connection.spec.session == "run" or (owner and connection.endpoint in owner.endpoints)
-        return await (self._own(connection, batch) if own else self.shared(connection))
-
-    async def for_call(self, connection: ResolvedConnection, batch: Batch, *, write: bool) -> "Session":
-        session = await self.current(connection, batch)
+        if connection.spec.session == "run" or (owner and connection.endpoint in owner.endpoints):
+            return await self._own(connection, batch, queued)
+        pool = self.pool or await self._open()
+        session = await pool.session(connection.endpoint, run=batch.run.root, queued=queued)
         own = write and connection.spec.session == "auto" and not session.stateless
-        return await self._own(connection, batch) if own else session
+        return await self._own(connection, batch, queued) if own else session
 
     async def offer(self) -> str:
         if self.listen:
@@ -86,7 +85,7 @@ class Sessions:
         if pool:
             await pool.close()
 
-    async def _own(self, connection: ResolvedConnection, batch: Batch) -> "Session":
+    async def _own(self, connection: ResolvedConnection, batch: Batch, queued: Queued) -> "Session":
         # One worker is elected first, or parallel branches would each open a session somewhere else.
         if batch.session_worker != self.address:
             if (elected := await self._elect(batch)) != self.address:
@@ -97,7 +96,7 @@ class Sessions:
             watching = self._release_at_end(activity.client(), batch.run)
             self._owners[root] = _Owner(asyncio.create_task(watching, context=contextvars.Context()))
         self._owners[root].endpoints.add(connection.endpoint)
-        return await pool.session(connection.endpoint, root)
+        return await pool.session(connection.endpoint, root, queued=queued)
 
     async def _elect(self, batch: Batch) -> str:
         """The first worker to offer that is not known to be gone. Sub-flows share no state but the blob store."""

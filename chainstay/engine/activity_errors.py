@@ -8,6 +8,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
+from chainstay.clients.memory import Holder
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
 from chainstay.protocol.names import TAKEN_OVER, UNAVAILABLE
@@ -31,7 +32,8 @@ def translates_errors(body: Callable[[M], Awaitable[T]]) -> Callable[[M], Awaita
     async def run(message: M) -> T:
         redact = current_runtime.get().secrets.redact
         try:
-            return await body(message)
+            with Holder(current_runtime.get().memory):
+                return await body(message)
         except ApplicationError:
             raise
         except ChainstayError as error:

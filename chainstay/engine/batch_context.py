@@ -123,6 +123,11 @@ class BatchContext:
         """For a question or a task that only this worker's session can follow up."""
         self.batch.session_worker = self.batch.session_worker or await self.runtime.sessions.offer()
 
+    async def queued(self) -> None:
+        """Called now and then by a call that waits behind other runs' calls."""
+        self.runtime.admission.note_queued(self.journal.folder)
+        await self.idle(0)
+
     async def flush(self) -> None:
         await self.redacted.save()
         await self.journal.flush()
@@ -186,11 +191,11 @@ class BatchContext:
         return next((each.notify for each in used if each and each.notify), None)
 
     def _is_heavy(self) -> bool:
-        """Templates that loop, or that read tables or large values, are kept off the event loop."""
+        """Templates that loop or search, or that read tables or large values, are kept off the event loop."""
         name = (self.batch.step, self.batch.part)
         if name not in self.recorded.heavy:
             written = [value for field, value, _ in self.step.templates() if field != "for_each"]
-            loops = any("{%" in text or "range" in text for _, text in texts(written))
+            loops = any(any(sign in text for sign in ("{%", "range", "regex_")) for _, text in texts(written))
             self.recorded.heavy[name] = (loops, graph.reads(self.recorded.flow, written))
         loops, reads = self.recorded.heavy[name]
         return loops or any(value.tables or value.blob for key, value in self.batch.scope.items() if key in reads)

@@ -195,7 +195,7 @@ class CallContext:
         await self._shared.check_pause(connection, write=write)
 
     async def session(self, connection: ResolvedConnection, *, write: bool = False) -> "Session":
-        return await self._shared.runtime.sessions.for_call(connection, self.batch, write=write)
+        return await self._shared.runtime.sessions.for_call(connection, self.batch, self._shared.queued, write=write)
 
     def may_relist(self, *, first: bool = False) -> bool:
         """Whether to have the server list its tools again. A table's rows do so at `first`, and then now and then."""

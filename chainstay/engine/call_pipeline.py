@@ -40,7 +40,7 @@ from chainstay.storage.values import serialise
 from chainstay.templates.render import condition
 
 log = logging.getLogger(__name__)
-_OUTCOME = ("state", "value", "rest", "notations", "error", "remembered")
+_OUTCOME = ("state", "value", "rest", "apart", "stored", "notations", "error", "remembered")
 _OUTSIDE_THE_ROW = ("auth", "connection", "blocked", "unknown_tool", "invalid_flow")
 _DAMAGED = "Its entry in the blob store is damaged, so it is not known whether this write was sent."
 

@@ -1,5 +1,6 @@
 """Starts a retry's unit from what the earlier attempts made of its calls."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
 from chainstay.engine.batch_context import BatchContext
@@ -8,6 +9,7 @@ from chainstay.engine.earlier_calls import EarlierCall, EarlierCalls, Place
 from chainstay.engine.write_ledger import Written, carried_over, written
 from chainstay.flow.step import CallStep
 from chainstay.protocol.messages import Launch, Value, launch_key
+from chainstay.storage import large_rows
 from chainstay.storage.entries import Entry
 from chainstay.storage.values import Table
 
@@ -66,8 +68,9 @@ class _Carrier:
             kept = written(before) is not Written.NO or shared.step.spends_tokens
             if kept and "output" not in before and (reshaped or getattr(shared.step, "select", None)):
                 # Only the step's value was stored, and the step now wants it in another shape.
-                whole = await shared.values.pack(shared.step.with_value({}, before["value"])) if call.in_table else None
-                before["output"] = (whole or Value(**before["value"])).model_dump()
+                value = (await asyncio.to_thread(large_rows.whole, shared.runtime.blobs, before))["value"]
+                whole = await shared.values.pack(shared.step.with_value({}, value)) if call.in_table else None
+                before["output"] = (whole or Value(**value)).model_dump()
         return entry
 
     async def _was_edited(self, generation: int) -> bool:

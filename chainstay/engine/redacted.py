@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
+from chainstay.clients.memory import compute
 from chainstay.errors import ChainstayError
 from chainstay.json_values import digest, dumps, is_list, like
 from chainstay.protocol.messages import Run, Value
@@ -56,7 +57,7 @@ class RedactedTexts:
         """A result without credentials. `content` is its JSON."""
         if (by_claude or not self._by_templates) and holds_mark(content) and await self._load():
             self.add(_marked(output))
-        cleaned = self.without_credentials(output, content)
+        cleaned = await compute(self.without_credentials, output, content)
         await self.save()
         return cleaned
 

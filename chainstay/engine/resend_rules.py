@@ -4,6 +4,7 @@ import time
 from typing import Any, cast
 
 from chainstay import limits
+from chainstay.clients.memory import compute, parsed
 from chainstay.engine import waits
 from chainstay.engine.answers import DoubtfulAnswerError, check_answer
 from chainstay.engine.batch_context import BatchContext
@@ -21,10 +22,11 @@ from chainstay.errors import (
     UnprovenError,
 )
 from chainstay.flow.step import CallStep
-from chainstay.json_values import follow, loads, shorten
+from chainstay.json_values import follow, shorten
 from chainstay.notation import notations_in
 from chainstay.protocol.batch import Job
 from chainstay.protocol.record import Failure, Usage, add_counts
+from chainstay.storage import large_rows
 from chainstay.storage.entries import ANY_TIME, Doubt, Entry, Setback
 from chainstay.storage.once_keys import KeyRecord
 from chainstay.storage.values import Table, serialise
@@ -33,7 +35,8 @@ _CHECK = "It may or may not have taken effect, and it was not sent again. Check 
 _LOOK_SECONDS = 5.0
 """How often `confirm` looks for a write that may still be on its way."""
 _SETBACKS_KEPT = 10
-_HEADROOM = 100
+_CONTAINERS = (dict, list)
+_DEEPEST = 100
 """The JSON parser stops at 200 levels, and a value is stored inside others."""
 
 
@@ -83,14 +86,14 @@ class ResendRules:
 
     async def succeeded(self, entry: Entry, output: Any) -> None:
         entry["ran"] = entry.get("write", False) and not entry.get("job")
-        content = serialise(output)[0]
-        _check_size(content)
+        content = (await compute(serialise, output))[0]
+        await parsed(content, lambda: _check_size(output, content))
         output = await self._shared.redacted.clean(output, content, by_claude=self._step.spends_tokens)
         if "once" in entry:
             await (self._once.release(entry) if entry.get("partial") else self._once.remember(entry, output))
         if self._step.spends_tokens and not (entry.get("job") or entry.get("kept")):
             self._spend(entry, output["usage"])
-        await self._settle(entry, output)
+        await self._settle(entry, output, len(content))
         del entry["ran"]
 
     async def failed(self, entry: Entry, error: Exception, attempts: int) -> None:
@@ -224,9 +227,10 @@ class ResendRules:
         if record.get("call") != entry["key"]:
             entry["remembered"] = True
         entry.pop("before", None)
+        content = serialise(record["output"])[0]
         if not record.get("literal"):
-            await self._shared.redacted.inherit(record["output"], serialise(record["output"])[0])
-        await self._settle(entry, record["output"])
+            await self._shared.redacted.inherit(record["output"], content)
+        await self._settle(entry, record["output"], len(content))
         return True
 
     async def give_way(self, entry: Entry, record: KeyRecord | None) -> bool | None:
@@ -257,7 +261,7 @@ class ResendRules:
         setback = Setback(attempt=entry["attempts"], at=time.time() - took, seconds=took, code=code, message=said)
         entry["setbacks"] = [*entry.get("setbacks", []), setback][-_SETBACKS_KEPT:]
 
-    async def _settle(self, entry: Entry, output: Any) -> None:
+    async def _settle(self, entry: Entry, output: Any, size: int = 0) -> None:
         step, values = self._step, self._shared.values
         calls = step if isinstance(step, CallStep) else None
         gathers = calls is not None and calls.repeat is not None and not self._batch.in_round
@@ -277,11 +281,14 @@ class ResendRules:
             value, entry["stored"] = value.handle(), True
         entry["value"] = value if self._shared.table else (await values.pack(output)).model_dump()
         entry.pop("rest", None)
-        if self._shared.table and (rest := step.rest(output)):
+        if self._shared.table and (rest := await compute(step.rest, output)):
             entry["rest"] = rest
         entry.pop("notations", None)
         if self._shared.table and "request" not in entry and (notations := notations_in(value)):
             entry["notations"] = notations  # A server's answer, whose request is audited, has no cells.
+        entry.pop("apart", None)
+        if self._shared.table and size > large_rows.LARGEST_IN_ENTRY:
+            await large_rows.set_apart(values, entry)
         move(entry, "succeed")
         for finished in ("resume", "answer", "error", "ask", "wait", "doubt", "due", "torn"):
             cast(dict[str, Any], entry).pop(finished, None)
@@ -298,11 +305,12 @@ class ResendRules:
             entry["error"]["details"] = self._secrets.redact_all(details, content)
 
 
-def _check_size(content: bytes) -> None:
+def _check_size(output: Any, content: bytes) -> None:
     if len(content) > 3 * limits.RESULT_BYTES:  # A tool's text is in its output twice: as `result` and as `content`.
         raise ChainstayError("too_large", f"The output is larger than the limit of {limits.RESULT_BYTES:,} bytes.")
-    if content.count(b"[") + content.count(b"{") > _HEADROOM:
-        try:
-            loads(b"[" * _HEADROOM + content + b"]" * _HEADROOM)
-        except ValueError:
-            raise ChainstayError("too_large", f"The output is nested more than {_HEADROOM} deep.") from None
+    level = [output] if content.count(b"[") + content.count(b"{") > _DEEPEST else []
+    for _ in range(_DEEPEST + 1):
+        if not (holders := [each for each in level if isinstance(each, _CONTAINERS)]):
+            return
+        level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
+    raise ChainstayError("too_large", f"The output is nested more than {_DEEPEST} deep.")

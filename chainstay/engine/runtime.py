@@ -9,11 +9,14 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
+from chainstay.clients.memory import Memory
 from chainstay.connections.concurrency import Concurrency
 from chainstay.connections.pause import Pauses
 from chainstay.connections.rate_limit import RateLimits
 from chainstay.connections.sessions import Sessions
+from chainstay.engine.admission import Admission
 from chainstay.engine.catalog import Catalog
+from chainstay.engine.deadlines import Deadlines
 from chainstay.engine.definitions import Definitions
 from chainstay.engine.heartbeat import StallWatch
 from chainstay.flow.step import Step
@@ -53,6 +56,9 @@ class Runtime:
         self.rate_limits = RateLimits()
         self.concurrency = Concurrency()
         self.sessions = Sessions(settings, self.secrets, self.blobs)
+        self.admission = Admission()
+        self.memory = Memory(self.admission.note_queued)
+        self.deadlines = Deadlines()
         self.stalls = StallWatch()
         self.unit_locks: WeakValueDictionary[str, Lock] = WeakValueDictionary()
         self.longest_retry_delay = 60.0

@@ -1,12 +1,14 @@
 """The last stretch of every call: wait for its turn, enter a write in the journal, and send."""
 
 import asyncio
+import math
 import time
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from chainstay.clients.memory import Holder, holder
 from chainstay.clients.stall import has_stalled
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call
@@ -22,6 +24,8 @@ from chainstay.storage.once_keys import KeyRecord
 
 _UNTIMED_SECONDS = 300.0
 """How long a write that has no timeout is taken to be on its way."""
+_SINGLE_WRITES_PATIENCE = 8.0
+"""Its answer waits for memory no longer than its activity's timeout allows beyond the call's."""
 
 
 @dataclass(slots=True)
@@ -50,10 +54,14 @@ class Sender:
     def timeout(self, call: Call) -> float | None:
         return self._shared.step.timeout or call.timeout if call.timed else call.timeout
 
-    def place(self, call: Call) -> AbstractAsyncContextManager[None]:
-        """A place among its connection's calls in flight, held from before `clear` until the call has ended."""
+    @asynccontextmanager
+    async def place(self, call: Call) -> AsyncIterator[None]:
+        """A place among its connection's calls and in the worker's memory, from before `clear` until it is stored."""
         shared = self._shared
-        return shared.runtime.concurrency.turn(call.connection, shared.step, shared.idle, write=call.write)
+        patience = _SINGLE_WRITES_PATIENCE if call.write and not shared.table else math.inf
+        async with shared.runtime.concurrency.turn(call.connection, shared.step, shared.queued, write=call.write):
+            with Holder(shared.runtime.memory, is_call=True, patience=patience):
+                yield
 
     async def clear(self, call: Call, rows: Sequence[TableRow] = ()) -> bool:
         """True if the call may leave at once. If not, it is prepared again, since something has changed meanwhile.
@@ -115,8 +123,7 @@ class Sender:
         began = time.monotonic()
         guard = has_stalled.set((lambda: stalls.last_stall() > entered_at) if call.write else None)
         try:
-            async with asyncio.timeout(timeout):
-                output = await call.send()
+            output = await self._within(timeout, call) if timeout else await call.send()
             code = None
         except TimeoutError:
             code = "timeout"
@@ -131,6 +138,18 @@ class Sender:
             if call.audited and {"connection", "tool"} <= call.request.keys():
                 record_call(call.request["connection"], call.request["tool"], time.monotonic() - began, code)
         return output
+
+    async def _within(self, timeout: float, call: Call) -> Any:
+        """Only the time that the server takes counts, and not that for which the worker keeps its answer waiting."""
+        deadlines, present = self._shared.runtime.deadlines, holder.get() or Holder(self._shared.runtime.memory)
+        async with asyncio.timeout(timeout) as deadline:
+            deadlines.add(deadline)
+            present.deadline = deadline
+            try:
+                return await call.send()
+            finally:
+                deadlines.remove(deadline)
+                present.deadline = None
 
     def _is_on_time(self, entered_at: float, call: Call) -> bool:
         took = time.time() - entered_at

@@ -18,6 +18,8 @@ class Value(Message):
     blob: str | None = None
     tables: list[str] = []
     """The table handles inside it. Data that merely looks like a handle is not listed, and so stays data."""
+    weight: int = 0
+    """For a large one, roughly the memory that it takes."""
 
 
 class Options(Message):

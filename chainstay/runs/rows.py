@@ -15,6 +15,7 @@ from chainstay.flow.step import CallStep
 from chainstay.json_values import as_text, dumps
 from chainstay.protocol.decisions import overlap
 from chainstay.runs.steps import StepCalls
+from chainstay.storage import large_rows
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import page_folder, read_page
@@ -192,6 +193,8 @@ class StepRows(TableRows):
         items = await asyncio.to_thread(self.table.page, page) if found else []
         for row in found:
             item, entry = items[row.number - 1 - start], cast(Entry, row.entry)
+            if "apart" in entry:
+                entry = row.entry = await asyncio.to_thread(large_rows.whole, self._blobs, entry)
             kept, added = shape(self._step, [item], [entry], rows.Diverted())
             row.output = [rows.untouched(item)] if "dropped" in entry else kept + added
             if self._step.mode == "merge" and kept:

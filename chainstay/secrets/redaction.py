@@ -10,6 +10,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from chainstay.json_values import dumps, like
 from chainstay.secrets.finding import is_secret_name
+from chainstay.secrets.spellings import Spellings
 from chainstay.secrets.wait_links import holds_link, without_links
 
 REDACTED = "[redacted]"
@@ -38,24 +39,29 @@ class Redactor:
     """A set of credentials, each in the spellings that a server is likely to echo."""
 
     def __init__(self) -> None:
-        # Each spelling, with its JSON. Other threads add to these, so they are copied before a loop.
-        self._strong: dict[str, bytes] = {}
-        self._weak: dict[str, bytes] = {}
+        self._kept: set[str] = set()
+        self._in_text = Spellings()
+        self._strong = Spellings()
+        self._weak = Spellings()
+        """These two look in JSON."""
         self._sorted: list[str] = []
         self._longest = 0
 
     def keep(self, secret: str) -> None:
-        if len(secret) < SHORTEST or secret in self._strong or secret in self._weak:
+        if len(secret) < SHORTEST or secret in self._kept:
             return
         known = self._weak if is_weak(secret) else self._strong
         for form in _spellings(secret):
             self._longest = max(self._longest, len(form))
             insort(self._sorted, form)
-            known[form] = dumps(form)[1:-1]
+            self._in_text.add(form.encode(), form)
+            known.add(dumps(form)[1:-1], form)
+        self._kept.add(secret)
 
     def redact(self, text: str) -> str:
         """For errors, logs and progress."""
-        text = _replace(without_links(text), [*self._strong, *self._weak])
+        text = without_links(text)
+        text = _replace(text, self._in_text.found_in(text.encode(errors="replace")))
         if match := _SHORTENED.search(text):  # A message may have been cut in the middle of one.
             head = text[: match.start()]
             if (cut := self.unfinished(head)) >= SHORTEST:
@@ -64,12 +70,12 @@ class Redactor:
 
     def redact_all(self, value: Any, content: bytes) -> Any:
         """`redact` throughout a value that is only shown, such as an audited request. `content` is its JSON."""
-        found = [*_found(self._strong, content), *_found(self._weak, content)]
+        found = self._strong.found_in(content) | self._weak.found_in(content)
         return _walk(value, self.redact, found) if found or holds_link(content) else value
 
     def clean(self, value: Any, content: bytes) -> Any:
         """For data, whose JSON is `content`. A weak password stays, except where a URL has it as its credential."""
-        strong, weak = _found(self._strong, content), _found(self._weak, content)
+        strong, weak = self._strong.found_in(content), self._weak.found_in(content)
         if not (strong or weak):
             return value
 
@@ -95,17 +101,13 @@ class Redactor:
         return 0
 
 
-def _found(known: dict[str, bytes], content: bytes) -> list[str]:
-    return [form for form, in_json in known.copy().items() if in_json in content]
-
-
-def _replace(text: str, forms: list[str]) -> str:
+def _replace(text: str, forms: set[str]) -> str:
     for form in sorted((form for form in forms if form in text), key=len, reverse=True):
         text = text.replace(form, REDACTED)
     return text
 
 
-def _walk(value: Any, change: Callable[[str], str], forms: list[str]) -> Any:
+def _walk(value: Any, change: Callable[[str], str], forms: set[str]) -> Any:
     if isinstance(value, dict):
         return like(value, {change(key): _walk(item, change, forms) for key, item in value.items()})
     if isinstance(value, list):

@@ -95,6 +95,8 @@ class Entry(TypedDict, total=False):
     value: Any
     rest: list[Any]
     """The parts of a row's answer that `value` lacks."""
+    apart: str
+    """The blob that holds a row's `value` and `rest`, where they are large. `large_rows.whole` brings them back."""
     stored: bool
     """Its value is the handle of a table."""
     notations: list[Any]

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from chainstay.flow import rows
 from chainstay.flow.step import CallStep
 from chainstay.notation import with_notations
 from chainstay.protocol.record import Counts, Message, Usage, add_counts
+from chainstay.storage import large_rows
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import page_folder, read_page
@@ -142,32 +142,29 @@ def shape(
     return kept, added
 
 
-def _shape_stored(
-    blobs: Blobs, step: CallStep, items: list[Any], entries: list[Entry], diverted: rows.Diverted
-) -> tuple[Iterator[rows.Cells], list[rows.Cells]]:
-    """As `shape`, for calls whose values are stored tables. Those that are appended are known once the others end."""
-    added: list[rows.Cells] = []
-
-    def kept() -> Iterator[rows.Cells]:
-        for item, entry in zip(items, entries, strict=True):
-            entry = entry if entry["state"] in SETTLED else entry.get("before", entry)
-            if entry["state"] == "ok" and "stored" in entry:
-                table = Table(blobs, entry["value"]["$table"], entry["value"]["rows"])
-                if step.mode == "replace" and not step.into:
-                    yield from map(rows.untouched, table)  # A page at a time, since a file may be long.
-                    continue
-                entry = entry | {"value": list(table)}
-            own, more = shape(step, [item], [entry], diverted)
-            yield from own
-            added.extend(more)
-
-    return kept(), added
+def _one_by_one(
+    blobs: Blobs, step: CallStep, items: list[Any], entries: list[Entry], diverted: rows.Diverted, *, added: bool
+) -> Iterator[rows.Cells]:
+    """One half of `shape`, for calls whose values are stored tables or large, and must not all be held at once."""
+    for item, entry in zip(items, entries, strict=True) if step.mode == "append" or not added else ():
+        entry = large_rows.whole(blobs, entry if entry["state"] in SETTLED else entry.get("before", entry))
+        if entry["state"] == "ok" and "stored" in entry:
+            table = Table(blobs, entry["value"]["$table"], entry["value"]["rows"])
+            if step.mode == "replace" and not step.into:
+                yield from map(rows.untouched, table)  # A page at a time, since a file may be long.
+                continue
+            entry = entry | {"value": list(table)}
+        yield from shape(step, [item], [entry], diverted)[added]
 
 
 def write_page(values: Values, step: CallStep, items: list[Any], entries: list[Entry]) -> DonePage:
     diverted = rows.Diverted()
-    shaped = partial(_shape_stored, values.blobs) if step.reads_files else shape
-    kept, added = map(values.write_pages, shaped(step, items, entries, diverted))
+    halves: Iterable[Iterable[rows.Cells]]
+    if step.reads_files or any("apart" in entry or "before" in entry for entry in entries):
+        halves = [_one_by_one(values.blobs, step, items, entries, diverted, added=each) for each in (False, True)]
+    else:
+        halves = shape(step, items, entries, diverted)
+    kept, added = map(values.write_pages, halves)
     return DonePage(tally=tally(entries), kept=kept, added=added, diverted=list(diverted.items()))
 
 

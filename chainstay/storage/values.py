@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from chainstay import exact_json
+from chainstay.clients import memory
 from chainstay.flow.table_pages import decode, encode_pages, notations_line
 from chainstay.json_values import Row, digest, dumps, loads
 from chainstay.notation import find_cells
@@ -102,16 +103,19 @@ class Values:
         self._journal = journal
 
     async def pack(self, value: Any) -> Value:
-        content, tables = serialise(value)
+        content, tables = await memory.compute(serialise, value)
         # Temporal's payloads would round a long number, and have no room for a cell's notation.
         if len(content) <= INLINE_BYTES and exact_json.tag_json(content) == content and not any(find_cells([value])):
             return Value(data=loads(content), tables=tables)
-        blob = await asyncio.to_thread(lambda: self._store(content + notations_line(value)))
-        return Value(blob=blob, tables=tables)
+        blob = await asyncio.to_thread(lambda: self.store(content + notations_line(value)))
+        return Value(blob=blob, tables=tables, weight=memory.weight_of(content) * (len(content) > memory.LARGE_BYTES))
 
     async def unpack(self, value: Value) -> Any:
-        data = await asyncio.to_thread(self._load, value.blob) if value.blob else value.data
-        return self._with_tables(data, value.tables) if value.tables else data
+        def read() -> Any:
+            data = self._load(value.blob) if value.blob else value.data
+            return self._with_tables(data, value.tables) if value.tables else data
+
+        return await memory.loaded(value.weight, read) if value.blob else read()
 
     async def table(self, rows: Iterable[Any]) -> Table:
         """Stores rows as they come, so that a table of any length takes the memory of one page."""
@@ -123,7 +127,7 @@ class Values:
     def write_pages(self, rows: Iterable[Any]) -> tuple[list[Page], list[str]]:
         """Stores rows, and gives their pages and columns. Blocks."""
         columns: dict[str, Any] = {}
-        pages = [(self._store(content), count) for content, count in encode_pages(rows, columns)]
+        pages = [(self.store(content), count) for content, count in encode_pages(rows, columns)]
         return pages, list(columns)
 
     async def table_of_pages(self, pages: AsyncIterable[tuple[bytes, int]], columns: Iterable[str]) -> Table:
@@ -150,13 +154,13 @@ class Values:
         for more_pages, more_columns in parts:
             pages += more_pages
             columns |= dict.fromkeys(more_columns)
-        key = self._store(dumps({"pages": pages, "columns": list(columns)}))
+        key = self.store(dumps({"pages": pages, "columns": list(columns)}))
         return Table(self.blobs, key, sum(count for _, count in pages))
 
     def _key(self, content: bytes) -> str:
         return f"{self._journal}/values/{digest(content)}"
 
-    def _store(self, content: bytes) -> str:
+    def store(self, content: bytes) -> str:
         key = self._key(content)
         self.blobs.put_blocking(key, content)
         return key

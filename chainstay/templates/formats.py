@@ -93,20 +93,25 @@ def _found(match: Any) -> Any:
     return match[0] if not groups else groups[0] if len(groups) == 1 else list(groups)
 
 
+def _limits() -> dict[str, Any]:
+    """`concurrent` lets other threads run during a match, the event loop's among them."""
+    return {"timeout": quota.seconds_left(), "concurrent": True}
+
+
 def _regex_test(text: str, pattern: str) -> bool:
     with _compiled(pattern) as compiled:
-        return compiled.search(text, timeout=quota.seconds_left()) is not None
+        return compiled.search(text, **_limits()) is not None
 
 
 def _regex_search(text: str, pattern: str) -> Any:
     with _compiled(pattern) as compiled:
-        match = compiled.search(text, timeout=quota.seconds_left())
+        match = compiled.search(text, **_limits())
         return match and _found(match)
 
 
 def _regex_findall(text: str, pattern: str) -> list[Any]:
     with _compiled(pattern) as compiled:
-        return [_found(match) for match in quota.paced(compiled.finditer(text, timeout=quota.seconds_left()))]
+        return [_found(match) for match in quota.paced(compiled.finditer(text, **_limits()))]
 
 
 def _regex_replace(text: str, pattern: str, replacement: str = "", count: int = 0) -> str:
@@ -123,7 +128,7 @@ def _regex_replace(text: str, pattern: str, replacement: str = "", count: int = 
     # In Jinja's quotes `\1` is the control character 1, which nobody who writes it here means.
     replacement = re.sub("[\x01-\x07]", lambda found: f"\\g<{ord(found[0])}>", replacement)
     with _compiled(pattern) as compiled:
-        return str(compiled.sub(expand, text, count=count, timeout=quota.seconds_left()))
+        return str(compiled.sub(expand, text, count=count, **_limits()))
 
 
 def _b64encode(text: str, url: bool = False) -> str:

@@ -46,7 +46,7 @@ class Fakes(Pool):
     def nodes(self) -> list[NodeType]:
         return [NodeType(spec, self._prepare) for spec in NODES.values() if spec.faked]
 
-    async def session(self, endpoint: Endpoint, owner: str | None = None) -> Session:
+    async def session(self, endpoint: Endpoint, owner: str | None = None, **_: Any) -> Session:
         if endpoint.name not in self._servers:
             message = f"The test has faked no tool of {endpoint.name!r}. Call `tool({endpoint.name!r}, NAME, ...)`."
             raise ChainstayError("blocked", message)

@@ -13,6 +13,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.inbound import NAME_BEARING_METHODS
 from mcp_types import CONNECTION_CLOSED, METHOD_NOT_FOUND
 
+from chainstay.clients import memory
 from chainstay.clients.mcp.child import Child
 from chainstay.clients.mcp.delivery import Delivery, OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
@@ -27,11 +28,12 @@ from chainstay.clients.mcp.remote import Remote
 from chainstay.clients.mcp.replies import Replies
 from chainstay.clients.mcp.rounds import in_rounds
 from chainstay.clients.mcp.session_check import SessionCheck
-from chainstay.clients.mcp.slots import Slots
+from chainstay.clients.mcp.slots import Queued, Slots
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError
 
 CLOSE_SECONDS = 1.0
+_QUEUED_SECONDS = 0.2
 # The protocol has a client try the older SSE transport when `initialize` gets one of these.
 _TRY_SSE = (400, 404, 405)
 _RELATED_TASK = "io.modelcontextprotocol/related-task"
@@ -43,9 +45,13 @@ for _name in ("mcp", "httpx2", "httpcore2"):
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, slots: Slots, credentials: Credentials, *, shared: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, slots: Slots, credentials: Credentials, *, shared: bool, run: str | None
+    ) -> None:
         self.endpoint = endpoint
+        self.slots = slots
         self.shared = shared
+        self.run = run
         self.usable = True  # From the start, so that callers share one attempt to connect.
         self.connected = False
         self.tool_changes = 0
@@ -60,11 +66,12 @@ class Connection:
         self._busy = 0
         self._last_used = time.monotonic()
         self._failure: BaseException = ConnectionClosedError(CONNECTION_CLOSED, "")
+        self._dequeued = asyncio.Event()
         self._settled = asyncio.Event()
         self._stop = asyncio.Event()
         self._scope = anyio.CancelScope()
         self.closed = asyncio.Event()
-        self.task = asyncio.create_task(self._own(slots), context=contextvars.Context())
+        self.task = asyncio.create_task(self._own(), context=contextvars.Context())
         self.task.add_done_callback(lambda _: self._finish())
 
     @property
@@ -94,7 +101,13 @@ class Connection:
     def touch(self) -> None:
         self._last_used = time.monotonic()
 
-    async def ready(self) -> None:
+    async def ready(self, queued: Queued | None) -> None:
+        """A caller that gives up leaves the connection its place in the queue for a slot."""
+        while queued and not self._dequeued.is_set():
+            with anyio.move_on_after(_QUEUED_SECONDS) as waited:
+                await self._dequeued.wait()
+            if waited.cancelled_caught:
+                await queued()
         await self._settled.wait()
         if not self.connected:
             raise not_run(self._explain(self._failure))
@@ -130,7 +143,8 @@ class Connection:
                 raise self._explain(cause, delivery) from None
 
         def new_delivery() -> Delivery:
-            return Delivery(on_progress, has_stalled.get(), read_only)
+            holder = None if method == "tools/list" else memory.holder.get()  # A listing serves many calls.
+            return Delivery(on_progress, has_stalled.get(), read_only, holder)
 
         self._busy += 1
         try:
@@ -183,9 +197,10 @@ class Connection:
             return type(failure)(failure.code, failure.message + self._transport.last_words())
         return failure
 
-    async def _own(self, slots: Slots) -> None:
+    async def _own(self) -> None:
         with self._scope:
-            async with slots.hold(self):
+            async with self.slots.hold(self):
+                self._dequeued.set()
                 self._scope.deadline = min(self._scope.deadline, anyio.current_time() + self.endpoint.timeout)
                 try:
                     await self._serve(probe=self.endpoint.transport != "sse")
@@ -203,6 +218,7 @@ class Connection:
 
     def _finish(self) -> None:
         self.usable = False
+        self._dequeued.set()
         self._settled.set()
         self.closed.set()
 

@@ -8,6 +8,9 @@ from typing import Any
 
 import anyio
 
+from chainstay.clients.mcp.messages import Unparsed
+from chainstay.clients.memory import Holder
+
 OnProgress = Callable[[float, float | None, str | None], None]
 
 
@@ -16,11 +19,13 @@ class Delivery:
     on_progress: OnProgress | None = None
     has_stalled: Callable[[], bool] | None = None
     read_only: bool = False
+    holder: Holder | None = None
+    """Makes a large reply wait for memory."""
     id: int | None = None
     may_have_run: bool = False
     began: bool = False
     """The server has reported progress, so no error of its can mean that the call did not run."""
-    reply: dict[str, Any] | Exception | None = None
+    reply: dict[str, Any] | Unparsed | Exception | None = None
     reply_headers: Mapping[str, str] | None = None
     abandoned: bool = False
     _waits: set[anyio.CancelScope] = field(default_factory=set)

@@ -32,6 +32,8 @@ class Endpoint:
     cwd: str | None = None
     timeout: float = 30.0
     max_sessions: int = 16
+    declared_as: str = field(default="", compare=False)
+    """Names the connection as it was written. `max_sessions` holds over all the endpoints that data makes of it."""
     rejoins: tuple[str, str] | None = None
     """The id and protocol version of a session that an earlier connection opened, to go on in that one."""
 

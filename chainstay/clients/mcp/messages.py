@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from chainstay.clients.half_characters import without_half_characters
-from chainstay.exact_json import tag_json, untagged
+from chainstay.exact_json import quickly, tag_json, untagged
 
 Json = dict[str, Any]
 
@@ -47,10 +47,23 @@ class RpcError(Exception):
         self.data = fields.get("data")
 
 
+class Unparsed(NamedTuple):
+    """A large reply, which its caller parses when it has its turn."""
+
+    data: bytes
+    encoding: str
+    id: int
+
+    def outcome(self) -> Json | Exception:
+        replies = (each for each in parse(self.data, self.encoding) if is_reply(each))
+        ours = next((each for each in replies if whole_number(each.get("id")) == self.id), None)
+        return UnreadableError("it has the id of another request") if ours is None else outcome(ours)
+
+
 def parse(data: bytes, encoding: str = "utf-8") -> list[Json]:
     """The objects in `data`, which holds one, a batch or several in a row. `encoding` is for what is not UTF-8."""
     try:
-        values = [_decode(data)]
+        values = [quickly(_decode, data)]
     except ValueError:
         try:
             values = [_decode(text) for text in _apart(_mended(data, encoding))]
@@ -78,8 +91,12 @@ def outcome(reply: Json) -> Json | Exception:
 
 def reply_id(data: bytes) -> int | None:
     """The id of a reply that cannot be parsed, from its two ends."""
-    found = _REPLY_ID.match(data[:EDGE_BYTES] + data[EDGE_BYTES:][-EDGE_BYTES:])
+    found = _REPLY_ID.match(edges(data))
     return int(found[1] or found[2]) if found else None
+
+
+def edges(data: bytes) -> bytes:
+    return data[:EDGE_BYTES] + data[max(EDGE_BYTES, len(data) - EDGE_BYTES) :]
 
 
 def at(value: Any, *path: str) -> Any:

@@ -26,11 +26,12 @@ from mcp_types import (
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
 
+from chainstay.clients import memory
 from chainstay.clients.mcp.delivery import Delivery, current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.failures import StatusError, WireError
 from chainstay.clients.mcp.framing import SseServerError
-from chainstay.clients.mcp.messages import Json, RpcError, UnreadableError, at
+from chainstay.clients.mcp.messages import Json, RpcError, Unparsed, UnreadableError, at
 from chainstay.clients.mcp.replies import Replies
 from chainstay.errors import ChainstayError
 
@@ -92,9 +93,13 @@ class Peer:
                 raise
         finally:
             current.reset(token)
-        if isinstance(delivery.reply, dict):
-            return delivery.reply
-        raise delivery.reply or UnreadableError("it is empty")
+        reply = delivery.reply
+        if isinstance(reply, Unparsed):
+            delivery.reply = {}  # It stays answered, without keeping the bytes.
+            reply = await memory.parsed(reply.data, reply.outcome)
+        if isinstance(reply, dict):
+            return reply
+        raise reply or UnreadableError("it is empty")
 
     async def negotiate(self, *, probe: bool) -> None:
         """With `probe`, the stateless protocol is tried first."""

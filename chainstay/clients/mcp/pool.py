@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.clients.mcp.slots import Slots
+from chainstay.clients.mcp.slots import Queued, Slots
 
 if TYPE_CHECKING:
     from chainstay.clients.mcp.connection import Connection
@@ -25,17 +25,19 @@ class Pool:
         self._on_secret = on_secret
         self._sessions: dict[str | None, dict[Endpoint, Session]] = {}
         self._connections: dict[Connection, str | None] = {}
-        self._slots: WeakValueDictionary[Endpoint, Slots] = WeakValueDictionary()
+        self._slots: WeakValueDictionary[Hashable, Slots] = WeakValueDictionary()
         self._losses: dict[str, list[str]] = {}
         self._sweeper: asyncio.Task[None] | None = None
 
-    async def session(self, endpoint: Endpoint, owner: str | None = None) -> "Session":
-        """A connected session: the run `owner`'s own, or else the shared one."""
+    async def session(
+        self, endpoint: Endpoint, owner: str | None = None, *, run: str | None = None, queued: Queued | None = None
+    ) -> "Session":
+        """A connected session: the run `owner`'s own, or else the shared one. `run` is the one that asks."""
         sessions = self._sessions.setdefault(owner, {})
         session = sessions.get(endpoint)
         if session is None:
-            session = sessions[endpoint] = self._create(endpoint, owner)
-        await session.open()
+            session = sessions[endpoint] = self._create(endpoint, owner, owner or run)
+        await session.open(queued)
         return session
 
     def holds(self, owner: str) -> bool:
@@ -65,18 +67,19 @@ class Pool:
             connection.task.cancel()
         await asyncio.gather(*(connection.task for connection in connections), return_exceptions=True)
 
-    def _create(self, endpoint: Endpoint, owner: str | None) -> "Session":
+    def _create(self, endpoint: Endpoint, owner: str | None, run: str | None) -> "Session":
         # The SDK takes half a second to import, which a flow without MCP steps should not pay.
         from chainstay.clients.mcp.connection import Connection
         from chainstay.clients.mcp.oauth import Credentials
         from chainstay.clients.mcp.session import Session
 
         credentials = Credentials(endpoint, self._home, partial(self._on_secret, endpoint.url or ""))
-        slots = self._slots.setdefault(endpoint, Slots(endpoint.max_sessions))
+        together = (endpoint.declared_as or endpoint, endpoint.max_sessions, endpoint.rejoins)
+        slots = self._slots.setdefault(together, Slots(endpoint.max_sessions))
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
 
         def connect() -> Connection:
-            connection = Connection(endpoint, slots, credentials, shared=owner is None)
+            connection = Connection(endpoint, slots, credentials, shared=owner is None, run=run)
             self._connections[connection] = owner
             connection.task.add_done_callback(lambda _: self._connections.pop(connection))
             return connection

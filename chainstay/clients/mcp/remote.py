@@ -155,6 +155,8 @@ class Remote(httpx2.AsyncClient):
         if _content_type(response) == _EVENTS and response.status_code != 202:
             return _read_through(response, events)
         body = await _read(response, limits.RESULT_BYTES)
+        if put_off := self._replies.put_off(body, delivery, response.encoding or "utf-8"):
+            return _rewritten(response, "application/json", content=to_json(put_off[0]))
         try:
             parsed = parse(body, response.encoding or "utf-8")
         except UnreadableError:

@@ -11,13 +11,16 @@ from chainstay.clients.mcp.messages import (
     Json,
     OversizeError,
     RpcError,
+    Unparsed,
     UnreadableError,
+    edges,
     is_reply,
     outcome,
     parse,
     reply_id,
     whole_number,
 )
+from chainstay.clients.memory import LARGE_BYTES
 
 
 class Replies:
@@ -42,11 +45,21 @@ class Replies:
 
     def read(self, data: bytes, owner: Delivery | None = None, encoding: str = "utf-8") -> list[Json]:
         """The messages that the SDK should see. `owner` is the request whose own HTTP response held `data`."""
+        if put_off := self.put_off(data, owner, encoding):
+            return put_off
         try:
             messages = parse(data, encoding)
         except UnreadableError as error:
             return self.unusable(data, error, owner)
         return [each for message in messages for each in self.route(message, owner)]
+
+    def put_off(self, data: bytes, owner: Delivery | None, encoding: str) -> list[Json]:
+        """Hands a large reply over unparsed, if its ends tell whose it is. Otherwise this gives nothing."""
+        id = reply_id(data) if len(data) > LARGE_BYTES and b'"jsonrpc"' in edges(data) else None
+        named = self._waiting.get(id)
+        if id is None or named is None or named.holder is None or owner not in (None, named):
+            return []
+        return settle(named, Unparsed(data, encoding, id))
 
     def route(self, message: Json, owner: Delivery | None) -> list[Json]:
         if is_reply(message):
@@ -76,7 +89,7 @@ class Replies:
         return []
 
 
-def settle(delivery: Delivery | None, reply: Json | Exception) -> list[Json]:
+def settle(delivery: Delivery | None, reply: Json | Unparsed | Exception) -> list[Json]:
     """Gives a request its outcome, and returns the empty reply that wakes its caller."""
     if delivery is None or delivery.reply is not None:
         return []

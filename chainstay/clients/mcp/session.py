@@ -20,6 +20,8 @@ from chainstay.clients.mcp.failures import ExpiredError, not_run, translate
 from chainstay.clients.mcp.messages import Json, at, whole_number
 from chainstay.clients.mcp.questions import Resume
 from chainstay.clients.mcp.results import check_complete, check_flagged, output_problems, resource_result, tool_result
+from chainstay.clients.mcp.slots import Queued
+from chainstay.clients.memory import compute
 from chainstay.errors import (
     ChainstayError,
     NoAnswerError,
@@ -29,7 +31,7 @@ from chainstay.errors import (
     TransientError,
     UnprovenError,
 )
-from chainstay.exact_json import tagged
+from chainstay.exact_json import may_be_quoted, tagged
 from chainstay.json_schema.schema import Schema
 
 T = TypeVar("T")
@@ -63,7 +65,7 @@ class Session:
         self._ttl: float | None = None
         self._output_schemas: dict[str, Schema] = {}
 
-    async def open(self) -> Connection:
+    async def open(self, queued: Queued | None = None) -> Connection:
         connection = self.connection
         if connection is None or not connection.usable:
             if self._closed:
@@ -72,8 +74,9 @@ class Session:
                 self._on_loss()
             self.connection = None
             connection = self.connection = self._connect()
+        connection.slots.use(connection)
         if not connection.connected:
-            await connection.ready()
+            await connection.ready(queued)
         self.stateless = connection.stateless
         connection.touch()
         return connection
@@ -138,7 +141,7 @@ class Session:
     async def checked(self, name: str, result: Json, *, read_only: bool) -> Json:
         """A tool's result in the protocol's form, whether it came at once or from a task."""
         check_complete(self.endpoint, result)
-        result = tool_result(result)
+        result = await compute(tool_result, result)
         if result.get("isError"):
             check_flagged(name, result, read_only=read_only)
         else:
@@ -182,12 +185,12 @@ class Session:
         return await self._request("prompts/get", {"name": name, "arguments": arguments}, resume=resume)
 
     async def _check_output(self, name: str, result: Json) -> None:
-        if not self._output_problems(name, result):
+        if not await compute(self._output_problems, name, result):
             return
         if time.monotonic() - self._listed_at > RELIST_SECONDS:  # The schema may have changed since it was listed.
             with suppress(ChainstayError):
                 await self.tools(refresh=True)
-        if problems := self._output_problems(name, result):
+        if problems := await compute(self._output_problems, name, result):
             message = f"The result of {name} does not fit the tool's own `outputSchema`: {' '.join(problems)}"
             raise UnprovenError("tool_error", message)
 
@@ -195,9 +198,10 @@ class Session:
         declared = self._tools.get(name, {}).get("outputSchema")
         if not (declared and isinstance(declared, dict)):
             return []
-        if name not in self._output_schemas:
-            self._output_schemas[name] = Schema(declared)
-        return output_problems(self._output_schemas[name], result)
+        schemas = self._output_schemas  # A new listing replaces it, perhaps while this runs in a thread.
+        if name not in schemas:
+            schemas[name] = Schema(declared)
+        return output_problems(schemas[name], result)
 
     async def _request(
         self,
@@ -211,10 +215,11 @@ class Session:
         follows_tasks: bool = False,
     ) -> Json:
         try:
-            to_json(params)  # Inside the SDK, this failure would end the connection under every other call.
+            content = to_json(params)  # Inside the SDK, this failure would end the connection under every other call.
         except ValueError as error:
             raise ChainstayError("invalid_arguments", f"The arguments cannot be sent as JSON: {error}") from None
 
+        exact = tagged(params) if may_be_quoted(content) else params
         connection: Connection | None = None
 
         async def send() -> Json:
@@ -227,7 +232,7 @@ class Session:
                     connection = await self.open()
                 headers = mcp_param_headers(self._header_maps.get(params["name"], {}), params["arguments"])
             result = await connection.request(
-                method, tagged(params), headers, on_progress, resume, read_only=read_only, repeatable=repeatable
+                method, exact, headers, on_progress, resume, read_only=read_only, repeatable=repeatable
             )
             if follows_tasks and (started := tasks.started(connection, result)):
                 raise TaskStartedError(started)

@@ -151,6 +151,7 @@ class _Body(httpx2.AsyncByteStream):
 
     def __init__(self, response: aiohttp.ClientResponse, delivery: Delivery) -> None:
         self._response = response
+        self._size = 0
         self._delivery = delivery
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -160,8 +161,11 @@ class _Body(httpx2.AsyncByteStream):
         if self._response.content.at_eof():
             raise StopAsyncIteration
         with self._delivery.until_abandoned():
+            if self._delivery.read_only and self._delivery.holder:  # A write's answer is never left with the server.
+                await self._delivery.holder.receive(self._size)
             try:
-                return await self._response.content.readany()
+                self._size += len(chunk := await self._response.content.readany())
+                return chunk
             except aiohttp.ClientError as error:
                 raise _translated(error) from None
         raise httpx2.ReadError("The call was cancelled")

@@ -1,0 +1,132 @@
+"""A busy worker: backlogs, a session for each row, stalls and large values."""
+
+import asyncio
+import time
+
+import pytest
+
+from chainstay.clients.memory import Holder
+from chainstay.limits import MB
+from tests.support.flows import call, called, each, flow, ids, value
+from tests.support.project import until
+from tests.support.servers import is_running
+
+
+async def test_a_worker_whose_calls_queue_leaves_new_runs_with_temporal(idle_project, stateful, monkeypatch):
+    project = idle_project
+    monkeypatch.setattr("chainstay.engine.admission._SHORT_QUEUE", 0)
+    monkeypatch.setattr("chainstay.engine.admission._PAUSE_FOR_EACH_QUEUED", 1)
+    stateful.fault(hold=True, tool="create")
+    project.write(flow(stateful, call("a", "create", id="{{ input }}"), connection={"max_sessions": 2}))
+
+    async def begun(runs):
+        described = [await project.runs.client.get_workflow_handle(run.id).describe() for run in runs]
+        return sum(each.history_length > 2 for each in described)
+
+    async with project.worker():
+        first = [await project.start(None, number) for number in range(3)]
+        await until(project.runs.runtime.admission._pause_for_queues)
+        later = await asyncio.gather(*(project.start(None, number) for number in range(3, 15)))
+        assert await begun(later) < len(later)
+        monkeypatch.undo()
+        stateful.clear_faults()
+        records = [await project.wait(run.id) for run in first + later]
+    assert {(record.status, record.steps["a"].attempts) for record in records} == {("completed", 1)}
+    assert called(stateful, "create") == list(range(15))
+
+
+async def test_a_run_that_waits_for_a_session_does_not_hold_up_a_workers_stop(idle_project, stateful):
+    project = idle_project
+    steps = [call("a", "create", id="{{ input }}"), {"id": "ask", "type": "approval", "message": "Go on?"}]
+    async with project.worker():
+        await project.run(flow(stateful, *steps, connection={"max_sessions": 1, "session": "run"}), 1)
+        waiting = await project.start(None, 2)
+        await until(lambda: project.runs.runtime.admission._queued)
+    assert called(stateful, "create") == [1]
+    async with project.worker():
+        assert (await project.wait(waiting.id)).status == "waiting"
+    assert called(stateful, "create") == [1, 2]
+
+
+async def test_max_sessions_bounds_the_processes_of_a_connection_that_rows_fill_in(project, stdio):
+    arguments = [*stdio.command[1:], "--token={{ row.id }}"]
+    run = await project.start(
+        flow(stdio, each("a", "get"), connection={"args": arguments, "max_sessions": 2}), rows=ids(3)
+    )
+    ending, most = asyncio.create_task(project.wait(run.id)), 0
+    while not ending.done():
+        most = max(most, sum(map(is_running, stdio.pids())))
+        await asyncio.sleep(0.02)
+    assert (ending.result().output["succeeded"], most) == (3, 2)
+
+
+@pytest.mark.parametrize("most", [1, 4])
+async def test_a_session_for_each_row_waits_for_no_idle_time(project, stateful, monkeypatch, most):
+    monkeypatch.setattr("chainstay.clients.mcp.slots.PATIENCE_SECONDS", 600)
+    connection = {"headers": {"X-Row": "{{ row.id }}"}, "max_sessions": most + 1}
+    record = await project.run(flow(stateful, each("a", "create"), connection=connection), rows=ids(12))
+    assert (record.output["succeeded"], called(stateful, "create")) == (12, list(range(12)))
+
+
+async def test_time_for_which_the_worker_stands_still_puts_no_write_in_doubt(project, ledger):
+    ledger.fault(hold=True, tool="create")
+    run = await project.start(flow(ledger, call("a", "create", id=1) | {"timeout": 2}))
+    await until(lambda: ledger.calls("create"))
+    ledger.clear_faults()
+    time.sleep(2.1)  # The worker is on this loop.
+    assert (await project.wait(run.id)).status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("server", "budget"), [("ledger", "received"), ("ledger", "parsed"), ("stateful", "parsed"), ("stdio", "parsed")]
+)
+async def test_a_large_result_waits_its_turn_outside_its_timeout_and_a_small_one_passes(
+    project, request, server, budget
+):
+    server, memory = request.getfixturevalue(server), project.runs.runtime.memory
+    budget = getattr(memory, budget)
+    fetch = call("a", "big", size="{{ input }}") | {"timeout": 2, "retry": {"attempts": 1}}
+    project.write(flow(server, fetch, output="{{ steps.a.result | length }}"))
+    with Holder(memory, is_call=True) as other:
+        await other._take(budget, budget.size)
+        large = await project.start(None, MB)
+        await until(lambda: len(budget.shares) == 2)
+        assert (await project.run(None, 10)).output == 10
+        await asyncio.sleep(2.1)
+        assert (await project.runs.get(large.id).view()).record.status == "running"
+    assert ((await project.wait(large.id)).output, budget.shares) == (MB, {})
+
+
+async def test_a_step_waits_for_room_to_load_a_large_value_but_not_for_ever(project, monkeypatch):
+    memory = project.runs.runtime.memory
+    steps = [value("a", text="{{ 'x' * 400000 }}"), value("b", length="{{ steps.a.text | length }}")]
+    monkeypatch.setattr(memory.loaded, "_lease", 600)
+    with Holder(memory) as other:
+        await other.load(memory.loaded.size)
+        run = await project.start(flow(None, *steps))
+        await until(lambda: len(memory.loaded.shares) == 2)
+        await asyncio.sleep(0.2)
+        assert len(memory.loaded.shares) == 2
+        monkeypatch.setattr(memory.loaded, "_lease", 0)
+        assert (await project.wait(run.id)).output == {"length": 400000}
+
+
+@pytest.mark.parametrize(
+    ("fields", "sizes"),
+    [
+        ({}, [70_000, 5, 300_000]),
+        ({"mode": "replace"}, [70_000, 5, 300_000]),
+        ({"mode": "append"}, [0, 0, 0, 70_000, 5, 300_000]),
+        ({"first_only": True}, [70_000] * 3),
+    ],
+)
+async def test_a_rows_large_value_is_kept_out_of_the_journal_and_outlasts_a_retry(project, ledger, fields, sizes):
+    fetch = call("a", "big", size="{{ row.size }}") | {"for_each": "{{ rows }}", **fields}
+    ledger.fault(error="not yet", tool="get", times=1)
+    document = flow(ledger, fetch, call("b", "get", id=1), output="{{ steps.a.rows }}")
+    failed = await project.run(document, rows=[{"size": size} for size in (70_000, 5, 300_000)])
+    made = len(ledger.calls("big"))
+    record = await project.retry(failed.id)
+    assert ([len(row.get("a", "")) for row in record.output], len(ledger.calls("big"))) == (sizes, made)
+    segments = list(project.settings.home.glob("blobs/runs/**/calls-*-page-*/*"))
+    assert segments and max(path.stat().st_size for path in segments) < 10_000
