@@ -89,7 +89,10 @@ async def kill(project, http, ledger):
     async def sender():
         for sent, (_, number) in queue:
             if sent == len(order) // 2:
+                ledger.fault(tool="create", hold=True)  # So that the worker dies with writes in flight.
+                await asyncio.sleep(1)
                 workers[0].process.kill()
+                ledger.clear_faults()
             while not (run_id := await post(http, worker := chance.choice(workers), "once", number)):
                 unanswered[worker] += 1
             answers.add((number, run_id))
