@@ -86,6 +86,9 @@ async def ways(stack, stage, store, servers):
         found[way] = (project, by_command if way == "run" else by_client)
     for speed in servers:
         project.write(inner_flow(speed), speed)
+    for project, start in found.values():  # SeaweedFS holds its first write back for seconds.
+        project.write(flow_of(WORK["set"], "", ""), "first")
+        await start(project, "first", 0)
     (folder / "one.csv").write_text("message\nm\n")
     (folder / "rows.csv").write_text("message\n" + "".join(f"m{number}\n" for number in range(stage.sized(ROWS))))
     return found
