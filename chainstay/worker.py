@@ -14,7 +14,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
-from chainstay.activities.registry import all_activities
+from chainstay.activities.registry import PREPARES, all_activities
 from chainstay.clients.throttling import PatientPlugin
 from chainstay.connections.new_logins import watch_logins
 from chainstay.engine.admission import MOST_ACTIVITIES, MOST_WORKFLOW_TASKS
@@ -55,6 +55,7 @@ class ChainstayPlugin(SimplePlugin):
     def __init__(self, settings: Settings | None = None, *, nodes: Sequence[NodeType] = ()) -> None:
         self.runtime = Runtime(settings or Settings.load(), {node.spec: node.prepare for node in nodes})
         self._activities = all_activities(nodes)
+        self.runtime.own_prepares = PREPARES
         self._running = 0
         self._side_workers: list[_SideWorker] = []
         super().__init__(

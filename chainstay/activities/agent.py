@@ -76,7 +76,7 @@ async def _discover(server: McpServer, context: CallContext) -> list[Offer]:
             input_schema=schema if isinstance(schema := tool.get("inputSchema"), dict) else {},
             write=not policy.is_read_only(connection.spec, tool),
         )
-        for name, tool in (await session.tools(refresh=not context.in_table)).items()
+        for name, tool in (await session.tools(refresh=not context.is_among_many)).items()
         if server.allows(connection, name)
     ]
 

@@ -2,8 +2,8 @@
 
 from temporalio import activity
 
-from chainstay.activities.cancel_tasks import cancel_tasks
 from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.cancel_tasks import cancel_tasks
 from chainstay.engine.runtime import current_runtime
 from chainstay.protocol import names
 from chainstay.protocol.messages import Run

@@ -5,8 +5,9 @@ from typing import Any
 
 from temporalio import activity
 
-from chainstay.activities.cancel_tasks import cancel_tasks
+from chainstay.engine import queries
 from chainstay.engine.activity_errors import translates_errors
+from chainstay.engine.cancel_tasks import cancel_tasks
 from chainstay.engine.claude.estimate import estimate
 from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.remember import remember
@@ -18,7 +19,6 @@ from chainstay.protocol.messages import Value, state_key
 from chainstay.protocol.record import Failure
 from chainstay.protocol.state import Ending, Evaluated, State
 from chainstay.storage.values import Table, serialise
-from chainstay.templates.render import render
 
 _SHOWN_BYTES = 400 * 1024
 _SHOWN_ROWS = 2000
@@ -49,20 +49,17 @@ async def finish_run(ending: Ending) -> Evaluated:
 async def _output(state: State) -> Evaluated:
     runtime = current_runtime.get()
     recorded = await runtime.definitions.of(state.run)
-    flow, secrets, values = recorded.flow, recorded.secrets, runtime.values(state.run)
+    values = runtime.values(state.run)
     if state.output_reads is None:
         value = state.last_output()
     else:
-        redacted, stored = RedactedTexts(runtime.blobs, state.run, secrets), state.scope(state.output_reads)
+        redacted, stored = RedactedTexts(runtime.blobs, state.run, recorded.secrets), state.scope(state.output_reads)
         try:
             scope = await redacted.watch(await runtime.scope(state.run, stored), stored)
-            output = await asyncio.to_thread(render, flow.output, scope)
+            output = await queries.flow_output(recorded, redacted, scope, asyncio.to_thread)
         except ChainstayError as error:
-            message = secrets.redact(f"The `output` of {flow.name}: {error.message}")
-            return Evaluated() if state.has_withheld() else Evaluated(error=Failure(code=error.code, message=message))
-        if secrets.named_in(flow.output):  # Results have been cleaned already, and inputs and rows never are.
-            output = redacted.without_credentials(output, serialise(output)[0])
-        await redacted.save()
+            failure = None if state.has_withheld() else Failure(code=error.code, message=error.message)
+            return Evaluated(error=failure, value=Value(data={"result": None} if state.run.options.depth else None))
         value = await values.pack(output)
     if state.run.options.depth:
         return Evaluated(value=await values.pack({"result": await values.unpack(value)}))

@@ -54,7 +54,7 @@ async def _prepare_tool(step: McpCall, context: CallContext, *, follows_tasks: b
     connection = await context.connection(step.connection, name)
     rendered = await context.compute(_render_arguments, step.arguments)
     session = await context.session(connection)
-    tools = await session.tools(refresh=context.in_table and context.may_relist(first=True))
+    tools = await session.tools(refresh=context.is_among_many and context.may_relist(first=True))
     try:
         tool, arguments, left_out = await _fit(step, context, connection, tools, name, rendered)
     except ChainstayError as error:
@@ -153,7 +153,7 @@ async def _send(
     session: "Session", context: CallContext, name: str, arguments: dict[str, Any], **how: Any
 ) -> dict[str, Any]:
     # Asking for progress costs a table more than it tells: its rows are the progress.
-    progress = None if context.in_table else context.progress
+    progress = None if context.is_among_many else context.progress
     reply = await session.call_tool(name, arguments, on_progress=progress, resume=context.answer, **how)
     return await compute(_output, context, name, reply)
 

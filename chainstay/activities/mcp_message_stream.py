@@ -71,7 +71,7 @@ async def _converse(
 ) -> dict[str, Any]:
     """One request, and one more after each `pause_turn`."""
     # Named by the row, since a retry gives a failed call a new key, and must not start a paused conversation again.
-    name = digest(dumps([context.batch.unit, context.index, context.scope.get("row", context.scope.get("chunk"))]))
+    name = digest(dumps([*context.place, context.scope.get("row", context.scope.get("chunk"))]))
     conversation = await Conversation.of(context, name, prompt)
     for note in prompt.notes:
         context.note(note)

@@ -1,5 +1,6 @@
 """The activities that a worker registers."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,12 +44,11 @@ from chainstay.activities.wait_for import wait_for
 from chainstay.activities.write_table import write_table
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
-from chainstay.engine.call import NodeType
+from chainstay.engine.call import NodeType, Prepare
 from chainstay.nodes import NODES
 from chainstay.protocol.batch import Batch, BatchResult
 
 _NODE_TYPES = (
-    message_batch,
     *(mcp_call, discover_tools, mcp_resource, mcp_prompt, mcp_message_stream, agent, claude_turn, claude_tool),
     *(set_values, script, sql, http, sub_flow, read_table, write_table, wait, wait_for, approval, log, fail),
 )
@@ -56,13 +56,15 @@ _AROUND_THE_STEPS = (
     *(begin, evaluate, repeat, judge_round, gather_rounds, check_pause, record_decision, notify),
     *(keep_event, alert, save_overflow, suspend_run, close_sessions, finish_run, load_output),
 )
+PREPARES: dict[str, Prepare] = {each.__name__: sys.modules[each.__module__].prepare for each in (*_NODE_TYPES, repeat)}
+"""What each activity hands to the engine, for the steps that run inside another's activity."""
 
 
 def all_activities(nodes: Sequence[NodeType]) -> list[Callable[..., Any]]:
     """Chainstay's own, and one for each node type that the worker's owner adds."""
     taken = {spec.activity for spec in NODES.values()}
     added = {node.spec.activity: node for node in nodes if node.spec.activity not in taken}
-    return [*_NODE_TYPES, *_AROUND_THE_STEPS, *map(_custom, added.values())]
+    return [*_NODE_TYPES, message_batch, *_AROUND_THE_STEPS, *map(_custom, added.values())]
 
 
 def _custom(node: NodeType) -> Callable[..., Any]:

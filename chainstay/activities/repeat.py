@@ -25,6 +25,5 @@ async def prepare(step: CallStep, context: CallContext) -> Call:
         data = {"every": rounds.every, "max": rounds.max, "collects": rounds.collect is not None}
         return Job(kind="repeat", data=data, scope=await context.job_scope())
 
-    inputs = {name: value.model_dump() for name, value in context.batch.scope.items()}
-    request = {"row": context.scope["row"]} if context.in_table else inputs
+    request = {"row": context.scope["row"]} if context.in_table else context.seen(context.shared.recorded.reads(step))
     return Call(send, request, write=False, audited=False, delegated=True, resumable=True)

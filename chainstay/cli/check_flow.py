@@ -35,12 +35,12 @@ from chainstay.templates.sandbox import VARIABLE
 
 
 def scripts_of(flow: Flow) -> Iterator[tuple[Keys, Script]]:
-    for index, step in enumerate(flow.steps):
+    for at, _, step in flow.every_step():
         if isinstance(step, Script):
-            yield ("steps", index, "javascript"), step
+            yield (*at, "javascript"), step
         for number, tool in enumerate(step.tools if isinstance(step, Agent) else ()):
             if isinstance(tool, Script):
-                yield ("steps", index, "tools", number, "javascript"), tool
+                yield (*at, "tools", number, "javascript"), tool
 
 
 async def find_problems(servers: Servers, path: Path, *, live: bool = False) -> list[str]:
@@ -93,11 +93,11 @@ async def orphaned_keys(servers: Servers, path: Path) -> list[str]:
 
 def _written(flow: Flow, shared: Connections) -> list[Any]:
     names = {used for step in flow.steps for used in step.connections_used() if isinstance(used, str)}
-    accounts = {step.account for step in flow.steps if isinstance(step, ClaudeStep)}
+    accounts = {step.account for _, _, step in flow.every_step() if isinstance(step, ClaudeStep)}
     return [
-        flow.output,
+        [each.output for each in flow.family()],
         flow.webhook and flow.webhook.model_dump(),
-        [value for step in flow.steps for _, value, _ in step.templates()],
+        [value for _, _, step in flow.every_step() for _, value, _ in step.templates()],
         [each.model_dump() for name, each in (shared.connections | flow.connections).items() if name in names],
         [each.model_dump() for name, each in (shared.accounts | flow.accounts).items() if name in accounts],
     ]
@@ -134,9 +134,9 @@ class _Checker:
         for index, step in enumerate(file.flow.steps):
             if isinstance(step, Sql) and (message := await self.database.problem(step.query, step.tables, step.params)):
                 problems.append(Problem(("steps", index, "query"), " ".join(message.split())))
-        for index, step in enumerate(file.flow.steps if self._live else ()):
+        for keys, _, step in file.flow.every_step() if self._live else ():
             async for at, message in self._against_servers(file.flow, step):
-                problems.append(Problem(("steps", index, *at), f"step {step.id}: {message}"))
+                problems.append(Problem((*keys, *at), f"step {step.id}: {message}"))
         self.attempt(replace(file, problems=problems).checked)
         for name in sorted({name for step in file.flow.steps for name in step.flows_used()}):
             with suppress(ChainstayError):  # `catalog.at` has said that it is missing.
@@ -146,7 +146,7 @@ class _Checker:
     async def _against_servers(self, flow: Flow, step: Step) -> AsyncIterator[Problem]:
         declared = (self.attempt(self._servers.catalog.declared, flow) or flow).connections
         defaults = {name: schema["default"] for name, schema in (flow.inputs or {}).items() if "default" in schema}
-        for used in step.connections_used():
+        for used in () if step.inner_steps() else step.connections_used():
             spec = used if isinstance(used, Connection) else declared.get(used)
             try:
                 name = used if isinstance(used, str) else used.inline_name

@@ -70,7 +70,9 @@ def _servers(
         yield from (("", _address(Connection.model_construct(url=each.url), public)) for each in step.servers)
     for tool in step.tools if isinstance(step, Agent) else ():
         yield from _servers(tool, flow, flows, declared, {**scope, "input": {}}, seen)
-    if isinstance(step, SubFlow) and step.flow not in seen:
+    for each in step.inner_steps():
+        yield from _servers(each, flow, flows, declared, scope, seen)
+    if isinstance(step, SubFlow) and step.flow and step.flow not in seen:
         inner = flows[step.flow]
         defaults = {name: schema["default"] for name, schema in (inner.inputs or {}).items() if "default" in schema}
         given = _filled(step.input, scope)

@@ -12,9 +12,10 @@ from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT, expected_failu
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.batch_pass import BatchPass
 from chainstay.engine.call import Prepare
-from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.inline.jobs import make_pipeline
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
+from chainstay.flow.step import HasSteps
 from chainstay.protocol.batch import Batch, BatchResult, Outcome
 from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.record import Failure
@@ -36,7 +37,9 @@ async def run_batch(
     """
     runtime, local = current_runtime.get(), activity.info().is_local
     recorded = await runtime.definitions.of(batch.run)
-    if batch.session_worker not in (None, runtime.sessions.address) and not recorded.steps[batch.step].instant:
+    step = recorded.steps[batch.step]
+    only_computes = step.instant and not (isinstance(step, HasSteps) and step.for_each is not None)
+    if batch.session_worker not in (None, runtime.sessions.address) and not only_computes:
         return BatchResult(quick=False) if local else BatchResult(worker_left=True)
     shared = BatchContext(runtime, batch, recorded)
     prepare = runtime.prepares.get(type(shared.step), prepare) if replaceable else prepare
@@ -60,7 +63,7 @@ class _Attempt:
     def __init__(self, shared: BatchContext, prepare: Prepare, around: Around | None) -> None:
         self._shared = shared
         self._around = around
-        self._pass = BatchPass(shared, CallPipeline(shared, prepare))
+        self._pass = BatchPass(shared, make_pipeline(shared, prepare))
         self._failed_at = 0.0
 
     async def run(self) -> BatchResult:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -30,12 +30,15 @@ from chainstay.protocol.interrupts import (
     NeedsMoreTimeError,
     NeedsRegularActivityError,
 )
+from chainstay.protocol.record import Preview
 from chainstay.storage.events import Inbox
 from chainstay.storage.journal import Journal, generation_folder
 from chainstay.storage.live_output import LiveOutput
-from chainstay.templates.render import render_text, texts, uses_data
+from chainstay.templates.render import may_take_long, render_text, texts, uses_data
 
 T = TypeVar("T")
+HEAVY = "$heavy"
+"""In one row's scope if that has tables or large values, which are kept off the event loop."""
 SLICE_SECONDS = 300.0
 """A batch takes new rows for this long, so that its run can continue as new now and then."""
 _POLICY_SECONDS = 1.0
@@ -47,53 +50,78 @@ _STORING_SECONDS = 2.0
 
 
 class BatchContext:
-    """One activity's step, scope, journal and clock, and the connections as they are in force for it."""
+    """One step's scope, journal and clock in an activity, and the connections as they are in force for it."""
 
-    def __init__(self, runtime: Runtime, batch: Batch, recorded: RecordedFlow) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        batch: Batch,
+        recorded: RecordedFlow,
+        outer: "BatchContext | None" = None,
+        journal: Journal | None = None,
+    ) -> None:
+        """`outer` is given for a step inside its inline jobs, and `journal` if that has the step's entries."""
         self.runtime = runtime
         self.batch = batch
         self.recorded = recorded
+        self.top: BatchContext = outer.top if outer else self
+        """That of the activity's own step."""
         step = recorded.steps[batch.step]
         self.step = step.part(batch.part) if batch.part else step
         self.table = isinstance(self.step, CallStep) and self.step.for_each is not None and not batch.in_round
+        self.many = self.table or outer is not None
+        """It makes the calls of many rows."""
         self.for_rows = self.table or batch.in_row or batch.run.options.in_row
         """Its calls are for rows, whose replies are not streamed: they would scroll by in pieces."""
         self.values = runtime.values(batch.run)
         self.secrets = recorded.secrets
-        opaque = batch.part or isinstance(self.step, Script) or type(self.step) in runtime.prepares
-        self.redacted = RedactedTexts(runtime.blobs, batch.run, self.secrets, by_templates=not opaque)
         self.scope: dict[str, Any] = {}
-        self.notes: dict[str, None] = {}
-        """For the step's record, each said once."""
         self.progress: dict[str, Any] = {"step": batch.step}
         """What `status` shows while the batch runs."""
-        self.began = time.monotonic()
-        self.slice_seconds = SLICE_SECONDS
-        info = activity.info()
-        about = {"flow": batch.run.flow, "step": batch.step, "table": self.table, "at": time.time()}
-        # An attempt that died has told Temporal how far its journal had come.
-        mark = batch.mark.merged(JournalMark(**(info.heartbeat_details or [{}])[0].get("mark", {})))
-        folder = generation_folder(batch.run, batch.unit, batch.run.generation)
-        self.journal = Journal(runtime.blobs, folder, about, mark, batch.witness)
         self.live_output = LiveOutput(
             runtime.blobs, batch.run.root, batch.step, self.secrets, streams=not self.for_rows
         )
-        self.inbox = Inbox(runtime.blobs, batch.run, many=self.table)
-        self.heartbeat = Heartbeat(runtime.stalls, lambda: {**self.progress, "mark": self.journal.mark.model_dump()})
-        self.relisted = -math.inf
-        """When a call last had its server list the tools again."""
+        self.inbox = Inbox(runtime.blobs, batch.run, many=self.many)
         self.edits = 0
         """How often the connections have changed since the batch began."""
-        allowed = info.start_to_close_timeout.total_seconds() if info.start_to_close_timeout else math.inf
-        self._ends = self.began + allowed - _STORING_SECONDS
         self._heavy = self._is_heavy()
         self._resolved: dict[str | int, ResolvedConnection] = {}
         self._declared = (-math.inf, Connections.model_construct())
+        by_templates = not (batch.part or isinstance(self.step, Script) or type(self.step) in runtime.prepares)
+        mark = batch.mark
+        if outer:
+            self.redacted: RedactedTexts = outer.redacted.inside(by_templates=by_templates)
+            self.heartbeat: Heartbeat = outer.heartbeat
+        else:
+            self.redacted = RedactedTexts(runtime.blobs, batch.run, self.secrets, by_templates=by_templates)
+            self.heartbeat = Heartbeat(
+                runtime.stalls, lambda: {**self.progress, "mark": self.journal.mark.model_dump()}
+            )
+            # An attempt that died has told Temporal how far its journal had come.
+            mark = mark.merged(JournalMark(**(activity.info().heartbeat_details or [{}])[0].get("mark", {})))
+        about = {"flow": batch.run.flow, "step": batch.step, "table": self.table, "at": time.time()}
+        folder = generation_folder(batch.run, batch.unit, batch.run.generation)
+        self.journal: Journal = journal or Journal(runtime.blobs, folder, about, mark, batch.witness)
+        self.began: float = outer.began if outer else time.monotonic()
+        self.slice_seconds = SLICE_SECONDS
+        allowed = activity.info().start_to_close_timeout
+        self._ends = self.began + (allowed.total_seconds() if allowed else math.inf) - _STORING_SECONDS
+
+        # Of these, only the top's are used.
+        self.notes: dict[str, None] = outer.notes if outer else {}
+        """For the step's record, each said once."""
+        self.inside: set[BatchContext] = set()
+        self.inner_preview = Preview()
+        """In a dry run, the calls of the steps inside."""
+        self.relisted: dict[str, float] = {}
+        """When each step last had its server list the tools again."""
+        self.cancels_tasks = False
+        """The run has been cancelled, and its jobs are walked only to find the tasks that they left running."""
 
     @property
     def stopping(self) -> bool:
         """No new call may start."""
-        return self.heartbeat.stopping or self.journal.fenced
+        return self.heartbeat.stopping or self.journal.fenced or self.top.journal.fenced
 
     @property
     def is_over(self) -> bool:
@@ -121,7 +149,8 @@ class BatchContext:
 
     async def stay_on_this_worker(self) -> None:
         """For a question or a task that only this worker's session can follow up."""
-        self.batch.session_worker = self.batch.session_worker or await self.runtime.sessions.offer()
+        batch = self.top.batch
+        batch.session_worker = batch.session_worker or await self.runtime.sessions.offer()
 
     async def queued(self) -> None:
         """Called now and then by a call that waits behind other runs' calls."""
@@ -130,11 +159,22 @@ class BatchContext:
 
     async def flush(self) -> None:
         await self.redacted.save()
+        await self.flush_inside()
         await self.journal.flush()
         await self.live_output.flush()
 
-    async def compute(self, function: Callable[[Any, Any], T], written: Any, scope: dict[str, Any]) -> T:
-        return await asyncio.to_thread(function, written, scope) if self._heavy else function(written, scope)
+    async def flush_inside(self) -> None:
+        for each in list(self.inside):
+            await each.flush()
+
+    async def compute(
+        self, function: Callable[[Any, Any], T], written: Any, scope: dict[str, Any], *, heavy: bool | None = None
+    ) -> T:
+        in_thread = (self._heavy if heavy is None else heavy) or HEAVY in scope
+        return await asyncio.to_thread(function, written, scope) if in_thread else function(written, scope)
+
+    def has_large_values(self, reads: Collection[str]) -> bool:
+        return any(value.tables or value.blob for name, value in self.batch.scope.items() if name in reads)
 
     async def declared(self) -> Connections:
         """The connections and accounts in force. An edit applies within a second, even in the middle of a table."""
@@ -178,9 +218,9 @@ class BatchContext:
                 paused = await self.runtime.pauses.holds(connection.name, write=write)
                 break
             except RPCError as error:
-                self.progress["held"] = describe_outage(error)
+                self.top.progress["held"] = describe_outage(error)
                 await self.idle(_POLL_SECONDS)
-                self.progress.pop("held", None)
+                self.top.progress.pop("held", None)
         if paused:
             raise ConnectionPausedError(connection.name, write=write)
 
@@ -195,7 +235,6 @@ class BatchContext:
         name = (self.batch.step, self.batch.part)
         if name not in self.recorded.heavy:
             written = [value for field, value, _ in self.step.templates() if field != "for_each"]
-            loops = any(any(sign in text for sign in ("{%", "range", "regex_")) for _, text in texts(written))
-            self.recorded.heavy[name] = (loops, graph.reads(self.recorded.flow, written))
+            self.recorded.heavy[name] = (may_take_long(written), graph.reads(self.recorded.flow, written))
         loops, reads = self.recorded.heavy[name]
-        return loops or any(value.tables or value.blob for key, value in self.batch.scope.items() if key in reads)
+        return loops or self.has_large_values(reads)

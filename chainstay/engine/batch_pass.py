@@ -14,6 +14,7 @@ from chainstay.flow import rows
 from chainstay.flow.step import CallStep
 from chainstay.json_values import digest, dumps, is_list, kind_of
 from chainstay.protocol.batch import BatchResult, Outcome
+from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Counts, Failure, Preview
 from chainstay.storage import result_pages
@@ -36,6 +37,30 @@ class BatchPass:
         self._journal = shared.journal
         self._blobs = shared.runtime.blobs
         self.took_jobs = False
+
+    async def attempt(self) -> BatchResult:
+        """As `run`, with what ends it early as its result."""
+        try:
+            return await (self._cancel_tasks() if self._shared.top.cancels_tasks else self.run())
+        except BatchInterruptError as interrupt:
+            return interrupt.result
+        except ChainstayError as error:
+            failure = Failure(code=error.code, message=self._shared.secrets.redact(error.message))
+            return BatchResult(outcome=Outcome(error=failure))
+
+    async def _cancel_tasks(self) -> BatchResult:
+        """For a run that has been cancelled between two polls."""
+        source = await result_pages.read_source(self._blobs, self._journal.folder)
+        done = await result_pages.read_done(self._blobs, self._journal.folder)
+        for page in range(len(source.table.pages) if source else 1):
+            if page not in done:
+                rows = await open_rows(self._shared, source.table if source else None, page)
+                running = [row for row in rows if "task" in row.entry and row.entry["state"] != "failed"]
+                jobs = [row for row in rows if row.entry["state"] == "job" and row.entry.get("inline")]
+                await asyncio.gather(*map(self._pipeline.cancel_task, running), *map(self._pipeline.advance, jobs))
+                if not any("key" in row.entry for row in rows):  # No call has come this far.
+                    break
+        return BatchResult()
 
     async def run(self) -> BatchResult:
         busy = time.process_time()
@@ -117,30 +142,13 @@ class BatchPass:
             return Outcome(error=scheduler.halt, halt=True, usage=scheduler.tally.usage, wrote=scheduler.tally.wrote)
         if entry is None or entry["state"] not in SETTLED:
             return None
-        total = result_pages.tally([entry])
-        notes = self._notes(total)
-        if entry["state"] == "skipped" and "error" in entry:
-            notes.append("Its outcome is unknown, and it was skipped on request.")
-        if entry["state"] == "ok" and "remembered" in entry:
-            notes.append("Its `once` key had succeeded before, so no call was made.")
-        return Outcome(
-            value=Value(**entry.get("value", {})),
-            error=Failure(**entry["error"]) if entry["state"] == "failed" else None,
-            skipped=entry["state"] == "skipped",
-            partial=entry.get("partial", False),
-            wrote=total.wrote,
-            attempts=total.attempts,
-            seconds=entry.get("seconds", 0),
-            age=None if self._journal.has_added else _age(entry),
-            usage=total.usage,
-            rows=Counts(**entry["inner_rows"]) if "inner_rows" in entry else None,
-            preview=self._pipeline.gate.preview if entry.get("withheld") else None,
-            notes=notes,
-        )
+        outcome = outcome_of(entry, self._pipeline.gate.preview)
+        outcome.age = None if self._journal.has_added else _age(entry)
+        return outcome
 
     async def _table_outcome(self, scheduler: RowScheduler, source: Table, preview: Preview) -> Outcome | None:
         shared, total = self._shared, scheduler.tally
-        cancelled, counts = shared.heartbeat.cancelled, total.counts
+        cancelled, counts = shared.heartbeat.cancelled or scheduler.cancelled, total.counts
         stopped = scheduler.halt or (scheduler.failure and not self._step.continue_on_error) or cancelled
         if scheduler.tasks and not cancelled:
             return None
@@ -148,6 +156,10 @@ class BatchPass:
             return None
         done = [scheduler.done[number] for number in sorted(scheduler.done)]
         diverted = sum((rows.Diverted(dict(page.diverted)) for page in done), rows.Diverted())
+        if shared.top is shared and shared.inner_preview.calls:
+            preview = shared.inner_preview.model_copy(
+                update=preview.model_dump(include={"rows", "invalid", "problems"})
+            )
         outcome = Outcome(
             rows=counts,
             attempts=total.attempts,
@@ -155,7 +167,7 @@ class BatchPass:
             usage=total.usage,
             wrote=total.wrote,
             partial=total.partial,
-            notes=[*self._notes(total), *rows.diversion_notes(diverted)],
+            notes=[*_notes(total.differs, total.wrote, total.confirmed), *rows.diversion_notes(diverted)],
             preview=preview if shared.batch.run.options.dry_run else None,
             halt=True,
         )
@@ -170,17 +182,6 @@ class BatchPass:
             shown = {"succeeded", "failed", "skipped", *["remembered"] * bool(self._step.once)}
             outcome.value = await shared.values.pack({"rows": table, **counts.model_dump(include=shown)})
         return outcome
-
-    def _notes(self, total: result_pages.Tally) -> list[str]:
-        notes = []
-        if total.differs and total.wrote:
-            notes.append("A write that had succeeded was not sent again, although its inputs would now differ.")
-        elif total.differs:
-            notes.append("A finished prompt was kept, although it would now differ. `retry --from` asks it again.")
-        if total.confirmed:
-            writes = f"{total.confirmed:,} write{'s' * (total.confirmed != 1)}"
-            notes.append(f"`confirm` found {writes} whose answer was lost, and its answer stands in as the result.")
-        return notes
 
     def _unfinished(self, scheduler: RowScheduler) -> BatchResult:
         """A person is asked only after a whole pass, so that the request covers every row that it will."""
@@ -206,6 +207,41 @@ class BatchPass:
         quick = bool(answered and self._pipeline.quick and not shared.batch.part)
         (shared.recorded.quick.add if quick else shared.recorded.quick.discard)(shared.batch.step)
         return quick
+
+
+def outcome_of(entry: Entry, preview: Preview) -> Outcome:
+    """That of a single call which has settled."""
+    state, wrote = entry["state"], entry.get("write", False)
+    notes = _notes(entry.get("differs", False), wrote, "confirmed" in entry)
+    if state == "skipped" and "error" in entry:
+        notes.append("Its outcome is unknown, and it was skipped on request.")
+    if state == "ok" and "remembered" in entry:
+        notes.append("Its `once` key had succeeded before, so no call was made.")
+    return Outcome(
+        value=Value(**entry.get("value", {})),
+        error=Failure(**entry["error"]) if state == "failed" else None,
+        skipped=state == "skipped",
+        partial=entry.get("partial", False),
+        wrote=wrote,
+        attempts=entry.get("attempts", 0),
+        seconds=entry.get("seconds", 0),
+        usage={} if entry.get("kept") else entry.get("usage", {}),
+        rows=Counts(**entry["inner_rows"]) if "inner_rows" in entry else None,
+        preview=preview if entry.get("withheld") else None,
+        notes=notes,
+    )
+
+
+def _notes(differs: bool, wrote: bool, confirmed: int) -> list[str]:
+    notes = []
+    if differs and wrote:
+        notes.append("A write that had succeeded was not sent again, although its inputs would now differ.")
+    elif differs:
+        notes.append("A finished prompt was kept, although it would now differ. `retry --from` asks it again.")
+    if confirmed:
+        writes = f"{confirmed:,} write{'s' * (confirmed != 1)}"
+        notes.append(f"`confirm` found {writes} whose answer was lost, and its answer stands in as the result.")
+    return notes
 
 
 def _age(entry: Entry) -> float:

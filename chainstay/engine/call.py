@@ -4,7 +4,6 @@ A node type is one function, `prepare(step, context) -> Call`. It renders and ch
 the check before a table's first call. Only the call's `send` acts.
 """
 
-import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from chainstay.flow.model import Flow
 from chainstay.flow.step import Step
 from chainstay.json_values import Row
 from chainstay.protocol.batch import Batch
-from chainstay.protocol.messages import Run, Value
+from chainstay.protocol.messages import Options, Run, Value
 from chainstay.protocol.record import Usage, add_counts, total_tokens
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.entries import Entry
@@ -132,8 +131,18 @@ class CallContext:
         return self._shared.for_rows
 
     @property
+    def is_among_many(self) -> bool:
+        """The same activity makes this call for other rows too."""
+        return self._shared.many
+
+    @property
     def index(self) -> int:
         return self._entry["i"]
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """Its unit and its row's index there."""
+        return (self._entry["unit"], 0) if "unit" in self._entry else (self.batch.unit, self._entry["i"])
 
     @property
     def key(self) -> str:
@@ -195,13 +204,15 @@ class CallContext:
         await self._shared.check_pause(connection, write=write)
 
     async def session(self, connection: ResolvedConnection, *, write: bool = False) -> "Session":
-        return await self._shared.runtime.sessions.for_call(connection, self.batch, self._shared.queued, write=write)
+        shared = self._shared
+        return await shared.runtime.sessions.for_call(connection, shared.top.batch, shared.queued, write=write)
 
     def may_relist(self, *, first: bool = False) -> bool:
         """Whether to have the server list its tools again. A table's rows do so at `first`, and then now and then."""
-        if time.monotonic() - self._shared.relisted < (math.inf if first else _RELIST_SECONDS):
+        relisted, step = self._shared.top.relisted, f"{self.batch.run.flow} {self.batch.step}"
+        if step in relisted and (first or time.monotonic() - relisted[step] < _RELIST_SECONDS):
             return False
-        self._shared.relisted = time.monotonic()
+        relisted[step] = time.monotonic()
         return True
 
     # What it has to tell
@@ -234,9 +245,29 @@ class CallContext:
         return self._shared.recorded.flows[name].flow
 
     @property
+    def is_inline(self) -> bool:
+        """The job runs inside this activity, and not in the workflow."""
+        return self._entry.get("inline", False)
+
+    @property
     def is_redone(self) -> bool:
         """`retry --from` has asked for this step afresh."""
         return self.batch.step in self._shared.recorded.redone(self.batch.run.options)
+
+    @property
+    def sub_flow_options(self) -> Options:
+        options, redo_from = self.batch.run.options, "*" if self.is_redone else None
+        return options.model_copy(
+            update={"depth": options.depth + 1, "redo_from": redo_from, "in_row": self.is_for_a_row}
+        )
+
+    def seen(self, reads: list[str]) -> dict[str, Any]:
+        """Stands for the values that a job's calls read, so that a retry can tell whether they have changed."""
+        shared, scope = self._shared, self.scope
+        seen = {name: scope[name] for name in ("row", "error", "previous") if name in scope}
+        if shared.top is not shared:
+            return seen | {name: scope["steps"].get(name[6:]) if "." in name else scope.get(name) for name in reads}
+        return seen | {name: value.model_dump() for name, value in self.batch.scope.items() if name in reads}
 
     @property
     def job_run(self) -> Run:
@@ -258,11 +289,13 @@ class CallContext:
 
     async def job_scope(self) -> dict[str, Value]:
         """The row, for the calls inside a job."""
-        if not self.in_table:
+        if not self.in_table or self.is_inline:
             return {}
         row = self.scope["row"]
-        columns = {"columns": Value(data=row.columns)} if isinstance(row, Row) else {}
-        return {"row": await self.values.pack(row), **columns}
+        return {
+            "row": await self.values.pack(row),
+            "columns": Value(data=row.columns if isinstance(row, Row) else None),
+        }
 
 
 Prepare = Callable[[Any, CallContext], Awaitable[Call]]

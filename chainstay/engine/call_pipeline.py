@@ -12,6 +12,7 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call, CallContext, Prepare
 from chainstay.engine.confirm import confirm
 from chainstay.engine.gate import Gate
+from chainstay.engine.job_placement import Placement
 from chainstay.engine.kept_calls import KeptCalls
 from chainstay.engine.once import OnceKeys, OtherSystemError
 from chainstay.engine.resend_rules import ResendRules
@@ -43,12 +44,15 @@ log = logging.getLogger(__name__)
 _OUTCOME = ("state", "value", "rest", "apart", "stored", "notations", "error", "remembered")
 _OUTSIDE_THE_ROW = ("auth", "connection", "blocked", "unknown_tool", "invalid_flow")
 _DAMAGED = "Its entry in the blob store is damaged, so it is not known whether this write was sent."
+RunInline = Callable[[TableRow, Job, CallContext], Awaitable[bool]]
 
 
 class CallPipeline:
     """Takes each call of one batch as far as one attempt can."""
 
-    def __init__(self, shared: BatchContext, prepare: Prepare) -> None:
+    def __init__(self, shared: BatchContext, prepare: Prepare, run_inline: RunInline) -> None:
+        self._run_inline = run_inline
+        self._placement = Placement(shared)
         self._shared = shared
         self._batch = shared.batch
         self._step = shared.step
@@ -104,8 +108,8 @@ class CallPipeline:
                     row.entry["due"] = due
 
     def _needs_login(self, error: LoginNeededError) -> NeedsLoginError:
-        message, name = self._shared.secrets.redact(error.message), waits.wait_id(self._batch, "login")
-        return NeedsLoginError(Wait(id=name, kind="login", step=self._batch.step, message=message))
+        batch, message = self._shared.top.batch, self._shared.secrets.redact(error.message)
+        return NeedsLoginError(Wait(id=waits.wait_id(batch, "login"), kind="login", step=batch.step, message=message))
 
     async def cancel_task(self, row: TableRow) -> None:
         await self._tasks.cancel(row, self._context(row))
@@ -187,6 +191,8 @@ class CallPipeline:
             if not isinstance(error, ChainstayError):
                 log.exception("Unexpected failure in step %s", self._step.id)
             for place, (entry, attempts) in enumerate(tried):
+                if entry.get("inline") and "at" in entry:  # It had begun, and its calls cannot be looked at now.
+                    entry["write"] = True
                 await self.rules.failed(entry, chunks.share_of(error, place), attempts + 1)
             changed = True
         for row in rows if changed else ():
@@ -212,7 +218,7 @@ class CallPipeline:
         if before and self._kept.still_stands(before, entry, call):
             return await self._kept.keep(entry, call, context)
         if entry.pop("before", None) and not call.resumable:
-            entry["key"] = f"{self._keys}-{entry['i']}"
+            entry["key"] = self._new_key(entry)
         if entry.get("job") and not call.delegated:
             _stop_being_a_job(entry)
         if call.audited:
@@ -255,9 +261,14 @@ class CallPipeline:
         move(entry, "skip")
         return False
 
+    def _new_key(self, entry: Entry) -> str:
+        unit = digest(f"{self._keys}/{entry['unit']}".encode())[:16] if "unit" in entry else self._keys
+        return f"{unit}-{entry['i']}"
+
     def _context(self, row: TableRow) -> CallContext:
-        key = row.entry.setdefault("key", f"{self._keys}-{row.entry['i']}")
-        scope = {**self._shared.scope, "run": {**self._shared.scope["run"], "call_key": key}}
+        key = row.entry.get("key") or row.entry.setdefault("key", self._new_key(row.entry))
+        seen = row.scope or self._shared.scope
+        scope = {**seen, "run": {**seen["run"], "call_key": key}}
         if row.item is not MISSING:
             scope |= {"row": row.item, "chunk": [row.item]} if self._in_chunks else {"row": row.item}
         return CallContext(self._shared, row.entry, self._shared.redacted.watched(scope))
@@ -342,19 +353,29 @@ class CallPipeline:
             return None
         # A job that began before its step had a key carries on in the run's own journal.
         shares = "once" in entry and ("shared" in entry or not entry.get("job"))
+        self._placement.decide(entry, row.key if shares else None)
         if shares and not self._batch.run.options.dry_run and not await self._once.claim_for_job(entry, row.key):
             return None
-        entry["attempts"] = entry.get("attempts", 0) + 1
+        goes_on = context.is_inline and "at" in entry
+        entry["attempts"] = entry.get("attempts", 0) + (not goes_on)
         entry.pop("due", None)
         entry.setdefault("at", time.time())
         job = await call.send()
         move(entry, "delegate")
         entry.update({"job": True, "resumable": call.resumable})
-        inside = context.job_run if "shared" in entry else None
-        self.jobs.append(
-            job.model_copy(update={"key": entry["key"], "page": row.page, "index": entry["i"], "run": inside})
-        )
-        return True
+        if not context.is_inline:
+            inside = context.job_run if "shared" in entry else None
+            place = {"key": entry["key"], "page": row.page, "index": entry["i"], "run": inside}
+            self.jobs.append(job.model_copy(update=place))
+            return True
+        if shares or not goes_on:
+            self._record(row)
+        cancelled = await self._run_inline(row, job, context)
+        if job.outcome:
+            await self.end_job(row, job)
+        if cancelled:
+            raise asyncio.CancelledError
+        return False
 
     async def _send(self, rows: list[TableRow], call: Call, judge: Callable[[Any], Awaitable[None]]) -> bool | None:
         if not await self._clear(rows, call):
@@ -393,3 +414,4 @@ def _stop_being_a_job(entry: Entry) -> None:
         )
     del entry["job"]
     entry.pop("shared", None)
+    entry.pop("inline", None)

@@ -1,31 +1,29 @@
 """Cancels the tasks and message batches of a cancelled run, which between polls has no activity to hear of it."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from temporalio import activity
 
 from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
 from chainstay.engine.batch_context import BatchContext
-from chainstay.engine.call import Prepare
-from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.batch_pass import BatchPass
 from chainstay.engine.claude.batch_ledger import BatchLedger
-from chainstay.engine.row_scheduler import open_rows
+from chainstay.engine.inline.jobs import make_pipeline
 from chainstay.engine.runtime import Runtime, current_runtime
 from chainstay.engine.tasks import markers_of
 from chainstay.errors import ChainstayError
 from chainstay.nodes.base.claude_step import ClaudeStep
+from chainstay.protocol import names
 from chainstay.protocol.batch import Batch
 from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.messages import Run
-from chainstay.storage import result_pages
 
 _PATIENCE_SECONDS = 8.0
 """A server that does not answer must not keep the run from ending."""
 
 
-async def cancel_tasks(run: Run, prepare_for: Callable[[Batch], Prepare]) -> None:
+async def cancel_tasks(run: Run) -> None:
     """A run that has failed leaves its tasks running, for a retry to pick up.
 
     The outermost run also sees to those that its sub-flows could not reach from the worker on which they ended.
@@ -35,7 +33,7 @@ async def cancel_tasks(run: Run, prepare_for: Callable[[Batch], Prepare]) -> Non
         async with asyncio.timeout(_PATIENCE_SECONDS):
             keys = await runtime.blobs.keys(markers_of(run))
             if keys and await _was_cancelled():
-                await asyncio.gather(*(_cancel_unit(runtime, run, key, prepare_for) for key in keys))
+                await asyncio.gather(*(_cancel_unit(runtime, run, key) for key in keys))
 
 
 async def _was_cancelled() -> bool:
@@ -43,7 +41,7 @@ async def _was_cancelled() -> bool:
     return described.raw_description.workflow_extended_info.cancel_requested
 
 
-async def _cancel_unit(runtime: Runtime, run: Run, key: str, prepare_for: Callable[[Batch], Prepare]) -> None:
+async def _cancel_unit(runtime: Runtime, run: Run, key: str) -> None:
     # The last are for a unit whose connection is paused or on another worker, and for a marker cut short by a crash.
     with suppress(*NOT_THE_CALLS_FAULT, ChainstayError, BatchInterruptError, ValueError):
         batch = Batch.model_validate_json(await runtime.blobs.find(key) or b"")
@@ -54,17 +52,9 @@ async def _cancel_unit(runtime: Runtime, run: Run, key: str, prepare_for: Callab
         if isinstance(shared.step, ClaudeStep) and shared.step.is_batched:
             await BatchLedger(shared).cancel()
             return
-        pipeline, folder = CallPipeline(shared, prepare_for(batch)), shared.journal.folder
-        source = await result_pages.read_source(runtime.blobs, folder)
-        done = await result_pages.read_done(runtime.blobs, folder)
+        shared.cancels_tasks = True
+        activity_name = names.CLAUDE_TOOL if batch.part else shared.step.activity
         try:
-            for page in range(len(source.table.pages) if source else 1):
-                if page in done:
-                    continue
-                rows = await open_rows(shared, source.table if source else None, page)
-                running = [row for row in rows if "task" in row.entry and row.entry["state"] != "failed"]
-                await asyncio.gather(*map(pipeline.cancel_task, running))
-                if not any("key" in row.entry for row in rows):  # No call has come this far.
-                    break
+            await BatchPass(shared, make_pipeline(shared, runtime.own_prepare(activity_name))).attempt()
         finally:
-            await shared.journal.flush()
+            await shared.flush()

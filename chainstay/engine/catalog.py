@@ -161,23 +161,25 @@ class Catalog:
                 self.path_of(flow.on_failure)
             except ChainstayError as error:
                 yield Problem(("on_failure",), error.message)
-        for index, step in enumerate(flow.steps):
+        for at, _, step in flow.every_step():
+            if step.inner_steps():  # Each of those answers for itself.
+                continue
             for name in step.connections_used():
                 if isinstance(name, str) and name not in flow.connections and not uses_data(name) and "${" not in name:
                     known = list(self.declared(flow).connections)
                     if name not in known:
-                        yield Problem(("steps", index, "connection"), unknown_connection(name, known))
+                        yield Problem((*at, "connection"), unknown_connection(name, known))
             account = step.account if isinstance(step, ClaudeStep) else None
             if account and "{" not in account:
                 known = list(self.declared(flow).accounts)
                 if account not in known:
                     message = f"there is no account {account!r}. {suggest(account, known, 'accounts')}"
-                    yield Problem(("steps", index, "account"), message)
+                    yield Problem((*at, "account"), message)
             for name in set(step.flows_used()) - {flow.name}:
                 try:
                     self.path_of(name)
                 except ChainstayError as error:
-                    yield Problem(("steps", index, "flow"), error.message)
+                    yield Problem((*at, "flow"), error.message)
 
     def _load(self, path: Path) -> Loaded[Flow]:
         return self._refresh(self._flows.setdefault(path, Loaded()), path, self._read_flow)

@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 from chainstay.engine.catalog import Catalog, store_flow
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
-from chainstay.flow.model import Flow
+from chainstay.flow.model import Flow, InPlaceFlow, in_place_name
 from chainstay.flow.step import CallStep, Step
 from chainstay.formats.native import restore_flow
 from chainstay.json_values import digest, dumps, loads
@@ -24,6 +24,7 @@ from chainstay.protocol.messages import Options, Run
 from chainstay.protocol.state import Planned
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.blobs import Blobs
+from chainstay.templates.render import may_take_long
 
 Defaults = dict[str, dict[str, Any]]
 """For each class of spec, the default of each field."""
@@ -44,14 +45,42 @@ class RecordedFlow:
     """The steps whose last call here answered at once."""
     heavy: dict[tuple[str, str | None], tuple[bool, list[str]]] = field(default_factory=dict)
     """For each step or part of one, whether its templates loop, and the values that they read."""
+    _reads_inside: dict[str, list[str]] = field(default_factory=dict)
 
     @cached_property
     def steps(self) -> dict[str, Step]:
         return {step.id: step for step in self.flow.steps}
 
     @cached_property
-    def names_used(self) -> set[tuple[str, str | None]]:
-        return graph.names_used(self.flow)
+    def _names_used(self) -> set[tuple[str, str | None]]:
+        """Steps written in place see the `state` and the `run` of the flow around them."""
+        return set() if isinstance(self.flow, InPlaceFlow) else graph.names_used(self.flow)
+
+    @property
+    def has_callback(self) -> bool:
+        return ("run", "callback_url") in self._names_used
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.flow.remember) or any(name == "state" for name, _ in self._names_used)
+
+    @cached_property
+    def output_reads(self) -> list[str] | None:
+        """What the flow's `output` needs; None if it has none."""
+        return graph.reads(self.flow, self.flow.output) if "output" in self.flow.model_fields_set else None
+
+    @cached_property
+    def output_may_take_long(self) -> bool:
+        return may_take_long(self.flow.output)
+
+    def reads(self, step: Step) -> list[str]:
+        return graph.reads(self.flow, list(graph.templates_of(self.flow, step)))
+
+    def reads_inside(self, step: Step) -> list[str]:
+        """What the steps that are written in it read."""
+        if step.id not in self._reads_inside:
+            self._reads_inside[step.id] = graph.reads(self.flow, list(graph.templates_inside(self.flow, step)))
+        return self._reads_inside[step.id]
 
     def redone(self, options: Options) -> set[str]:
         """The steps that a retry makes afresh, whatever became of them before."""
@@ -64,18 +93,22 @@ class RecordedFlow:
         """Changes when the step or a flow that it runs is edited. With `call_only`, when its result may change."""
         spec = self.steps[step]
         written = spec.model_dump(mode="json", exclude_unset=True, exclude=_AROUND_THE_CALL if call_only else None)
-        inner = [
-            each.flow.model_dump(mode="json", exclude_unset=True, exclude={"origin"}) for each in self.inside(spec)
-        ]
+        named = (each.flow for each in self.inside(spec) if not isinstance(each.flow, InPlaceFlow))
+        inner = [flow.model_dump(mode="json", exclude_unset=True, exclude={"origin"}) for flow in named]
         return digest(dumps([written, inner]))
 
     def inside(self, step: Step) -> list["RecordedFlow"]:
         """The flows that a step runs, at any depth."""
-        names = list(dict.fromkeys(step.flows_used()))
+        names = list(dict.fromkeys(_callees(self.flow, step)))
         for name in names:  # It grows meanwhile.
-            used = (other for each in self.flows[name].flow.steps for other in each.flows_used())
+            flow = self.flows[name].flow
+            used = (other for each in flow.steps for other in _callees(flow, each))
             names += [other for other in dict.fromkeys(used) if other not in names]
         return [self.flows[name] for name in names]
+
+
+def _callees(flow: Flow, step: Step) -> list[str]:
+    return [*[in_place_name(flow.name, step)] * bool(step.inner_steps()), *step.flows_used()]
 
 
 def definition_content(flows: dict[str, Flow]) -> bytes:
@@ -125,6 +158,7 @@ class Definitions:
         for name, written in stored["flows"].items():
             flows[name] = RecordedFlow(restore_flow(written, self._specs), flows, secrets)
             _apply_defaults(flows[name].flow, stored.get("defaults") or _first_defaults())
+            flows |= {each.name: RecordedFlow(each, flows, secrets) for each in flows[name].flow.family()[1:]}
             self._catalog.current(flows[name].flow)  # Puts the file's written credentials in this worker's vault.
             secrets.learn(written)
             with suppress(ChainstayError):  # The step that needs a broken connections file will say so.

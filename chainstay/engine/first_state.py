@@ -3,6 +3,7 @@
 import asyncio
 
 from chainstay.engine.callbacks import callback_url
+from chainstay.engine.definitions import RecordedFlow
 from chainstay.engine.remember import state_at_start
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
@@ -18,22 +19,21 @@ async def first_state(runtime: Runtime, launch: Launch) -> State:
     run = launch.run
     recorded = await runtime.definitions.of(run)
     flow = recorded.flow
-    recorded.plan = recorded.plan or await asyncio.to_thread(_plan, runtime, flow)
     run.inboxes = list(dict.fromkeys([run.journal, *run.inboxes]))
     run.take_cap(flow.max_cost)
-    run.callback_url = await callback_url(runtime, run) if ("run", "callback_url") in recorded.names_used else None
-    has_state = flow.remember or any(name == "state" for name, _ in recorded.names_used)
+    run.callback_url = await callback_url(runtime, run) if recorded.has_callback else None
     budgets = [each for each in (flow.max_total_tokens, launch.tokens_left) if each is not None]
     return State(
         format=FORMAT,
         run=run,
-        plan=recorded.plan,
+        plan=await plan_of(runtime, recorded),
+        outer=launch.outer,
         tuning=TUNING,
         input=launch.input,
         rows=launch.rows,
-        flow_state=await state_at_start(runtime, run, flow) if has_state else None,
+        flow_state=await state_at_start(runtime, run, flow) if recorded.has_state else None,
         remembers=any(each.flow.remember for each in recorded.flows.values()),
-        output_reads=graph.reads(flow, flow.output) if "output" in flow.model_fields_set else None,
+        output_reads=recorded.output_reads,
         max_tokens=min(budgets, default=None),
         timeout=launch.timeout,
         quick=sorted(recorded.quick),
@@ -41,6 +41,11 @@ async def first_state(runtime: Runtime, launch: Launch) -> State:
         witness=launch_key(run.journal, run.generation),
         session_worker=launch.session_worker,
     )
+
+
+async def plan_of(runtime: Runtime, recorded: RecordedFlow) -> list[Planned]:
+    recorded.plan = recorded.plan or await asyncio.to_thread(_plan, runtime, recorded.flow)
+    return recorded.plan
 
 
 def _plan(runtime: Runtime, flow: Flow) -> list[Planned]:

@@ -17,7 +17,8 @@ class Gate:
     def __init__(self, shared: BatchContext) -> None:
         self._shared = shared
         self._options = shared.batch.run.options
-        self.preview = Preview()
+        self._is_inner = shared.top is not shared and not shared.table
+        self.preview = shared.top.inner_preview if self._is_inner else Preview()
 
     async def holds(self, entry: Entry, call: Call, *, checking: bool) -> bool:
         """True if the call goes no further for now."""
@@ -26,8 +27,8 @@ class Gate:
             await shared.check_pause(call.connection, write=True)
         ask = call.review() if call.review else None
         withheld = self._options.dry_run and (call.write or call.costly or ask is not None)
-        if checking or not shared.table:
-            waits.add_to_preview(self.preview, entry, call.left_out, withheld=withheld, table=shared.table)
+        if (withheld or (self._options.dry_run and call.audited)) if self._is_inner else checking or not shared.table:
+            waits.add_to_preview(self.preview, entry, call.left_out, withheld=withheld, table=shared.many)
         if withheld and not checking:
             move(entry, "skip")
             entry["withheld"] = True

@@ -46,6 +46,8 @@ class KeptCalls:
             if doubted and not entry.get("ran") and not isinstance(error, answers.DoubtfulAnswerError):
                 await self._once.release(entry)  # `fail_when` now says that it had no effect.
                 fresh = Entry(i=entry["i"], state="new")
+                if "unit" in entry:
+                    fresh.update({"unit": entry["unit"], "of": entry["of"]})
                 entry.clear()  # type: ignore[attr-defined]
                 entry.update(fresh)
                 return None

@@ -52,7 +52,7 @@ class OnceKeys:
         self._blobs = shared.runtime.blobs
         self._run = shared.batch.run
         self._holder = f"{self._run.journal}#{self._run.generation}"
-        self._set: KeySet | None = None
+        self._sets: dict[System, KeySet] = {}
         self._opening = asyncio.Lock()
         self._texts: dict[int, str] = {}
         self._first_steps: dict[str, Any] | None = None
@@ -65,14 +65,29 @@ class OnceKeys:
             raise ChainstayError(
                 "invalid_arguments", "The `once` key is empty, so this call cannot be told from others."
             )
-        async with self._opening:
-            if self._set is None:
-                await asyncio.to_thread(self._shared.runtime.catalog.scan)  # For `_first_spellings`.
-                self._set = await self._find_set()
-        entry["once"] = self._set.key_blob(text)
-        self._texts[entry["i"]] = text
+        keys = await self._set_for(scope)
+        entry["once"] = keys.key_blob(text)
+        self._texts[id(entry)] = text
         for other in await self._first_spellings(text, written, scope):
-            await self._take_over(entry, self._set.key_blob(other))
+            await self._take_over(entry, keys.key_blob(other))
+
+    async def _set_for(self, scope: dict[str, Any]) -> KeySet:
+        """Inside an inline job the system may differ from row to row, as a sub-flow's may with its input."""
+        shared = self._shared
+        async with self._opening:
+            if not self._sets:
+                await asyncio.to_thread(shared.runtime.catalog.scan)  # For `_first_spellings`.
+            elif shared.table:
+                return next(iter(self._sets.values()))
+            flows = {name: each.flow for name, each in shared.recorded.flows.items()}
+            seen = {name: value for name, value in scope.items() if name not in ("row", "chunk", WATCHER)}
+            seen["run"] = {name: value for name, value in scope["run"].items() if name != "call_key"}
+            system = await asyncio.to_thread(
+                system_of, shared.step, shared.recorded.flow, flows, shared.runtime.catalog.declared, seen
+            )
+            if system not in self._sets:
+                self._sets[system] = await self._find_set(system)
+            return self._sets[system]
 
     async def _first_spellings(self, text: str, written: str, scope: dict[str, Any]) -> set[str]:
         """What format 1 may have made of the key. It redacted rows and results by the credentials of every file."""
@@ -81,7 +96,7 @@ class OnceKeys:
         def redacted(value: Any) -> Any:
             return secrets.redact_all(value, serialise(value)[0])
 
-        if self._first_steps is None:
+        if self._first_steps is None or not self._shared.table:
             self._first_steps = await asyncio.to_thread(redacted, scope["steps"])
         row, found = redacted(scope.get("row")), {secrets.redact(text)}
         if row is not scope.get("row") or self._first_steps is not scope["steps"]:
@@ -104,7 +119,7 @@ class OnceKeys:
             entry["once"] = old
 
     def detach(self, entry: Entry) -> None:
-        self._texts.pop(entry["i"], None)
+        self._texts.pop(id(entry), None)
 
     async def read(self, entry: Entry) -> KeyRecord | None:
         return await once_keys.read(self._blobs, entry["once"])
@@ -114,7 +129,8 @@ class OnceKeys:
         if record is None or ("journal" in record and "holder" not in record):
             return None
         if "holder" in record and record["run"] == self._run.id:
-            return Held() if record["call"] in self._jobs and record["call"] != entry["key"] else None
+            is_busy = record["call"] in self._jobs or (record.get("inline") and record["holder"] == self._holder)
+            return Held() if is_busy and record["call"] != entry["key"] else None
         if "holder" in record:
             return Held(_JOB_POLL) if await describe_open(activity.client(), record["run"]) else None
         if record.get("call") == entry["key"]:
@@ -155,6 +171,7 @@ class OnceKeys:
             else:
                 journal, generation = f"{once_keys.JOBS}/{os.urandom(16).hex()}", 0
             new = self._record(entry, record) | {"journal": journal, "generation": generation, "holder": self._holder}
+            new["inline"] = entry.get("inline", False)
             await self._blobs.put(f"{journal}/{once_keys.OWNER}", dumps([entry["once"], self._run.root]))
             if not await once_keys.swap(self._blobs, entry["once"], record, new):
                 return False
@@ -164,7 +181,7 @@ class OnceKeys:
 
     async def remember(self, entry: Entry, output: Any) -> None:
         if not self._run.options.dry_run:
-            known = None if entry["i"] in self._texts else await self.read(entry)
+            known = None if id(entry) in self._texts else await self.read(entry)
             record = self._record(entry, known) | {"output": output}
             if await self._shared.redacted.is_literal(output, serialise(output)[0]):
                 record["literal"] = True
@@ -186,18 +203,15 @@ class OnceKeys:
             await self._blobs.delete(entry["once"])
 
     def _record(self, entry: Entry, known: KeyRecord | None) -> KeyRecord:
-        text = self._texts.get(entry["i"]) or (known or {}).get("key", "")
+        text = self._texts.get(id(entry)) or (known or {}).get("key", "")
         return KeyRecord(key=self._shared.secrets.clean_text(text), call=entry["key"], run=self._run.id)
 
-    async def _find_set(self) -> KeySet:
-        shared, flow = self._shared, self._shared.recorded.flow
-        flows = {name: each.flow for name, each in shared.recorded.flows.items()}
-        system = await asyncio.to_thread(
-            system_of, shared.step, flow, flows, shared.runtime.catalog.declared, shared.scope
-        )
-        ours = once_keys.new_set(flow.name, shared.step.id, system.name, system.address)
+    async def _find_set(self, system: System) -> KeySet:
+        flow = self._shared.recorded.flow
+        name, step = flow.outermost, flow.path_to(self._shared.step.id)
+        ours = once_keys.new_set(name, step, system.name, system.address)
         ours.named, ours.file = system.named, flow.origin.path if flow.origin else ""
-        sets = await once_keys.sets_of(self._blobs, flow.name, shared.step.id)
+        sets = await once_keys.sets_of(self._blobs, name, step)
         for each in sets:
             if each.system == system.name:
                 return each
@@ -207,7 +221,7 @@ class OnceKeys:
                 adopted = ours.model_copy(update={"folder": each.folder})
                 if self._run.options.dry_run or await once_keys.adopt(self._blobs, each, adopted):
                     return adopted
-                sets = await once_keys.sets_of(self._blobs, flow.name, shared.step.id)
+                sets = await once_keys.sets_of(self._blobs, name, step)
         others = [] if system.named else [each for each in sets if await once_keys.has_keys(self._blobs, each)]
         if others:
             raise OtherSystemError("blocked", _other_system(others[0], system))

@@ -6,6 +6,7 @@ templates are watched: what one makes from such a text is a redacted text as wel
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from copy import copy
 from typing import Any
 
 from chainstay.clients.memory import compute
@@ -34,13 +35,19 @@ class RedactedTexts:
         self._known: set[str] = set()
         self._unsaved: set[str] = set()
         self._loaded = False
-        self._swapped: dict[str, Any] = {}
+        self._swapped: dict[str, tuple[Any, Any]] = {}
+
+    def inside(self, *, by_templates: bool) -> "RedactedTexts":
+        """The same list, for a step inside this one's inline jobs."""
+        inner = copy(self)
+        inner._by_templates, inner._never, inner._swapped = by_templates, (), {}
+        return inner
 
     async def watch(self, scope: dict[str, Any], stored: dict[str, Value]) -> dict[str, Any]:
         """The scope that was made from `stored`, with a watcher if it may hold a redacted text."""
         results = (value for name, value in stored.items() if name not in self._never)
         if any(value.blob or value.tables or holds_mark(dumps(value.data)) for value in results):
-            await self._load()
+            await self.load()
         return self.watched(scope)
 
     def watched(self, scope: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +62,7 @@ class RedactedTexts:
 
     async def clean(self, output: Any, content: bytes, *, by_claude: bool = False) -> Any:
         """A result without credentials. `content` is its JSON."""
-        if (by_claude or not self._by_templates) and holds_mark(content) and await self._load():
+        if (by_claude or not self._by_templates) and holds_mark(content) and await self.load():
             self.add(_marked(output))
         cleaned = await compute(self.without_credentials, output, content)
         await self.save()
@@ -63,7 +70,7 @@ class RedactedTexts:
 
     async def is_literal(self, output: Any, content: bytes) -> bool:
         """Whether a result holds the mark, but only as ordinary data."""
-        return holds_mark(content) and (not await self._load() or not any(map(self._is_known, _marked(output))))
+        return holds_mark(content) and (not await self.load() or not any(map(self._is_known, _marked(output))))
 
     async def inherit(self, output: Any, content: bytes) -> None:
         """For a result that another run has redacted."""
@@ -73,7 +80,7 @@ class RedactedTexts:
 
     async def check(self, sent: bytes, scope: Scope, act: str = "This call would send") -> None:
         watcher = scope.get(WATCHER)
-        if holds_mark(sent) and (watcher and watcher.passed_on if self._by_templates else await self._load()):
+        if holds_mark(sent) and (watcher and watcher.passed_on if self._by_templates else await self.load()):
             raise ChainstayError(
                 "blocked",
                 f"{act} `[redacted]`, which stands for a credential that an earlier result held. "
@@ -94,12 +101,13 @@ class RedactedTexts:
         """The scope with the stand-in in each redacted text that these paths may reach. None if there is none."""
         changed: dict[str, Any] = {}
         for name, *keys in paths:
-            if name == "steps":  # These are the same for each row, and may be large.
+            if name == "steps":  # These are mostly the same for each row, and may be large.
                 for step in scope[name].keys() & (keys[:1] or scope[name]):
-                    if step not in self._swapped:
-                        self._swapped[step] = self._swap(scope[name][step])
-                    if self._swapped[step] is not scope[name][step]:
-                        changed.setdefault(name, dict(scope[name]))[step] = self._swapped[step]
+                    output, known = scope[name][step], self._swapped.get(step)
+                    if known is None or known[0] is not output:
+                        known = self._swapped[step] = (output, self._swap(output))
+                    if known[1] is not output:
+                        changed.setdefault(name, dict(scope[name]))[step] = known[1]
             elif name in scope and name not in self._never and (other := self._swap(scope[name])) is not scope[name]:
                 changed[name] = other
         return {**scope, **changed} if changed else None
@@ -137,7 +145,7 @@ class RedactedTexts:
     def _is_known(self, text: str) -> bool:
         return digest(text.encode()) in self._known
 
-    async def _load(self) -> bool:
+    async def load(self) -> bool:
         """Whether the run has any redacted text."""
         if not self._loaded:
             self._known.update(await self._blobs.names(self._folder))

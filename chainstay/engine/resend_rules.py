@@ -68,6 +68,9 @@ class ResendRules:
         elif state == "sending" and entry["unsafe"]:
             entry["attempts"] = entry.get("attempts", 0) + 1
             self.in_doubt(entry, "connection", "The worker stopped while this write was being sent.", crashed=True)
+        elif state == "job" and entry.get("inline"):  # Walking it again is no news.
+            move(entry, "repeat")
+            return False
         elif state == "sending" or (state == "job" and entry["key"] not in self._batch.busy):
             move(entry, "repeat")
         else:

@@ -1,6 +1,6 @@
 """Which steps a retry keeps as they ended. The others are run again, and the write ledger guards their calls."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from itertools import groupby
 
 from chainstay.engine.definitions import RecordedFlow
@@ -23,6 +23,8 @@ from chainstay.storage.journal import PAGE, check_mark, read_page
 
 StepName = tuple[str, str]
 """A flow, and one of its steps."""
+HasWrite = Callable[[str], Awaitable[bool]]
+"""Whether an earlier attempt has written in a unit."""
 
 
 async def last_state(blobs: Blobs, run: Run) -> State | None:
@@ -49,17 +51,16 @@ async def carry_on(runtime: Runtime, state: State) -> None:
         state.usage = {} if run.options.depth else old.usage
         if run.caps and not run.options.depth:
             await runtime.spending(run.caps[0].folder).update(lambda spending: spending.include(old.usage.get(COST, 0)))
-        if (old.input, old.rows) == (state.input, state.rows):
+        if (old.input, old.rows, old.outer) == (state.input, state.rows, state.outer):
             kept = kept_steps(old.steps, await runtime.definitions.of(old.run), now, run.options)
             state.steps = {step.id: old.steps[step.id] for step in state.plan if step.id in kept}
-    if any(step.recover for step in state.plan):
-        for planned in state.plan:
-            if not planned.catches and planned.id not in state.steps:
-                await _let_recovery_stand(runtime.blobs, state, old, planned, planned.id)
-    if old and not run.options.depth:  # Like the run, a step that is run again has still cost what it had.
-        for planned in state.plan:
-            if planned.id in old.steps:
-                state.steps.setdefault(planned.id, StepState(usage=old.steps[planned.id].usage))
+
+    async def has_write(unit: str) -> bool:
+        earlier = EarlierCalls(runtime.blobs, run, unit)
+        await earlier.open()
+        return await earlier.has_write()
+
+    await let_recoveries_stand(state, old.steps if old else {}, has_write)
 
 
 def kept_steps(old: dict[str, StepState], then: RecordedFlow, now: RecordedFlow, options: Options) -> set[str]:
@@ -85,19 +86,29 @@ def _is_edited(step: str, then: RecordedFlow, now: RecordedFlow) -> bool:
     return step not in then.steps or then.fingerprint(step) != now.fingerprint(step)
 
 
-async def _let_recovery_stand(blobs: Blobs, state: State, old: State | None, step: Planned, unit: str) -> bool:
+async def let_recoveries_stand(state: State, old: dict[str, StepState], has_write: HasWrite) -> None:
     """A catcher that wrote in a step's place has made that step's write. So the step fails as it did, with no call."""
+    if any(step.recover for step in state.plan):
+        for planned in state.plan:
+            if not planned.catches and planned.id not in state.steps:
+                await _let_recovery_stand(state, old, has_write, planned, planned.id)
+
+
+async def _let_recovery_stand(
+    state: State, old: dict[str, StepState], has_write: HasWrite, step: Planned, unit: str
+) -> bool:
     for catcher in state.plan:
         if catcher.recover and step.id in catcher.catches:
-            earlier = EarlierCalls(blobs, state.run, inner := catcher_unit(unit, catcher.id))
-            await earlier.open()
-            if await _let_recovery_stand(blobs, state, old, catcher, inner) or await earlier.has_write():
-                known = old.steps.get(step.id, StepState()) if old else StepState()
+            inner = catcher_unit(unit, catcher.id)
+            if await _let_recovery_stand(state, old, has_write, catcher, inner) or await has_write(inner):
+                known = old.get(step.id, StepState())
                 message = f"It failed in an earlier attempt, and {catcher.id} wrote in its place."
                 error = Failure(code=(catcher.codes or ["failed"])[0], message=message, step=step.id)
                 if known.error and catcher.handles(step.id, known.error.code):
                     error = known.error
-                state.units[unit] = Progress(outcome=Outcome(error=error, halt=True, rows=known.rows))
+                state.units[unit] = Progress(
+                    outcome=Outcome(error=error.model_copy(update={"step": step.id}), halt=True, rows=known.rows)
+                )
                 return True
     return False
 
@@ -163,6 +174,8 @@ async def _steps_that_wrote(blobs: Blobs, journal: str) -> set[StepName]:
         (key for key in await blobs.keys(journal) if PAGE in key), lambda key: key.rpartition("/")[0]
     ):
         page = await read_page(blobs, folder)
-        if any(written(entry) is not Written.NO for entry in page.entries.values()):
-            found.add((page.about["flow"], page.about["step"]))
+        for entry in page.every_entry():
+            if written(entry) is not Written.NO:
+                flow, step = entry.get("of") or (page.about["flow"], page.about["step"])
+                found.add((flow, step))
     return found

@@ -12,7 +12,7 @@ from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.once import OtherSystemError
-from chainstay.engine.sender import TableRow
+from chainstay.engine.sender import Parked, TableRow
 from chainstay.engine.task_lanes import TaskLanes
 from chainstay.flow.step import CallStep
 from chainstay.json_values import MISSING, dumps, shorten
@@ -46,7 +46,10 @@ async def open_rows(shared: BatchContext, source: Table | None, number: int) -> 
     items = [MISSING] if source is None else await asyncio.to_thread(source.page, number)
     page = await shared.journal.open(number)
     start = 0 if source is None else source.starts[number]
-    return [TableRow(number, page.entry(index), item) for index, item in enumerate(items, start)]
+    rows = [TableRow(number, page.entry(index), item, torn=page.torn) for index, item in enumerate(items, start)]
+    for index, inner in page.inner.items():
+        rows[index - start].inner = inner
+    return rows
 
 
 class RowScheduler:
@@ -101,6 +104,8 @@ class RowScheduler:
         self.halt: Failure | None = None
         """A failure that is no single row's."""
         self.cut_short = False
+        self.cancelled = False
+        self._has_parked = shared.top is not shared
         self.interrupted: BatchResult | None = None
         counts = self.tally.counts
         self._progress = {} if source is None else shared.progress
@@ -121,7 +126,9 @@ class RowScheduler:
                 for _ in range(self._lanes):
                     group.create_task(self._lane())
         except asyncio.CancelledError:
-            self.cut_short = True  # The pass still reports, so that the record shows what the cancel left.
+            self.cut_short = self.cancelled = (
+                True  # The pass still reports, so that the record shows what the cancel left.
+            )
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         if self._fault:
@@ -219,11 +226,22 @@ class RowScheduler:
                 if self._queue:
                     return self._queue.popleft()
                 await self._open_next()
+            elif self._backing_off and self._would_hold_others(self._backing_off[0][0]):
+                self._wake_by(self._backing_off[0][0])
+                break
             elif self._backing_off:
                 await self._shared.idle(delay)
             else:
                 break
         return None
+
+    def _would_hold_others(self, due: float) -> bool:
+        """A job may poll for hours. Other rows' people, events and timers are seen to only between passes."""
+        is_needed = self.waits or self.listening or 0 < self.wake_at < due or self._shared.top is not self._shared
+        return self._has_parked and bool(is_needed) and not (self._queue or self._unopened)
+
+    def _wake_by(self, due: float | None) -> None:
+        self.wake_at = min(filter(None, (self.wake_at, due)), default=0)
 
     def _should_stop(self) -> bool:
         shared = self._shared
@@ -248,6 +266,8 @@ class RowScheduler:
         entry = row.entry
         state = entry["state"]
         due = entry.get("due", 0)
+        if row.parked:
+            return self._park(row, row.parked)
         if state == "working" and not self._checking:
             self.tasks.add(row)
             return False
@@ -257,22 +277,42 @@ class RowScheduler:
             if due - self._shared.now() <= _SHORT_WAIT and not by_temporal:
                 heapq.heappush(self._backing_off, (due, entry["i"], row))
                 return False
-            self.wake_at = min(self.wake_at or due, due)
+            self._wake_by(due)
         elif state == "listening":
             self.listening += 1
             self.first_event = self.first_event or entry["event"]
-            self.wake_at = min(filter(None, (self.wake_at, entry["deadline"])), default=0)
+            self._wake_by(entry["deadline"])
         elif state in waits.KINDS:
             self.waits.add(entry)
         elif state == "failed":
             self._failed(entry)
         elif state == "ok":
             self._streak = 0
+        if state in SETTLED:
+            row.inner = {}
         if self._checking or state in SETTLED:
             self._progress["done"] += 1
         if "usage" in entry and not entry.get("kept") and self._source is not None:
             self._tokens += total_tokens(entry["usage"])
             self.cut_short |= self._shared.batch.tokens_left is not None and self._over_budget()
+        return True
+
+    def _park(self, row: TableRow, parked: Parked) -> bool:
+        row.parked, self._has_parked = None, True
+        if parked.due and not (parked.entries or parked.waits or parked.event):
+            row.entry["due"] = parked.due
+            if parked.has_task:
+                self.tasks.add(row)
+                return False
+            if parked.due - self._shared.now() <= _SHORT_WAIT:
+                heapq.heappush(self._backing_off, (parked.due, row.entry["i"], row))
+                return False
+        for entry in parked.entries:
+            self.waits.add(entry)
+        self.waits.nested += parked.waits
+        self.listening += bool(parked.event)
+        self.first_event = self.first_event or parked.event
+        self._wake_by(parked.due)
         return True
 
     def _is_unfinished(self, entry: Entry) -> bool:

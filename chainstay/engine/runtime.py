@@ -47,6 +47,8 @@ class Runtime:
         self.settings = settings
         self.prepares = prepares
         """The node types that the worker's owner has added or replaced, each with its `prepare`."""
+        self.own_prepares: Mapping[str, Callable[..., Awaitable[Any]]] = {}
+        """Those of Chainstay's own types. Only a worker has them."""
         self.specs = NODES | by_type(*prepares)
         self.blobs = Blobs.of(settings)
         self.secrets = Secrets(settings.private_folder("secrets"))
@@ -75,6 +77,9 @@ class Runtime:
     def spending(self, folder: str) -> SpendingLog:
         return self._spending.setdefault(folder, SpendingLog(self.blobs, folder))
 
+    def own_prepare(self, activity: str) -> Callable[..., Awaitable[Any]]:
+        return self.own_prepares[activity.removeprefix("chainstay.")]
+
     def values(self, run: Run) -> Values:
         return Values(self.blobs, run.journal)
 
@@ -84,13 +89,10 @@ class Runtime:
         about |= {"callback_url": run.callback_url} if run.callback_url else {}
         secrets = (await self.definitions.of(run)).secrets
         scope: dict[str, Any] = {"steps": {}, "run": about, ENVIRONMENT: secrets.variable}
-        values = self.values(run)
-        for name, value in stored.items():
-            holder = scope["steps"] if name.startswith("steps.") else scope
-            holder[name.removeprefix("steps.")] = await values.unpack(value)
-        if "columns" in scope:  # A row that has been through the workflow.
+        await self.values(run).unpack_into(scope, stored)
+        if (columns := scope.pop("columns", None)) is not None:  # A row that has been through the workflow.
             scope["row"] = Row(scope["row"])
-            scope["row"].columns = scope.pop("columns")
+            scope["row"].columns = columns
         return scope
 
     async def close(self) -> None:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from chainstay.clients.memory import Holder, holder
@@ -13,12 +13,14 @@ from chainstay.clients.stall import has_stalled
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call
 from chainstay.engine.heartbeat import STALL_SECONDS
+from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.metrics import record_call
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.write_ledger import move
 from chainstay.errors import ChainstayError, NoAnswerError
 from chainstay.json_values import MISSING
 from chainstay.protocol.interrupts import BatchOverError
+from chainstay.protocol.record import Wait
 from chainstay.storage.entries import ANY_TIME, Entry
 from chainstay.storage.once_keys import KeyRecord
 
@@ -26,6 +28,26 @@ _UNTIMED_SECONDS = 300.0
 """How long a write that has no timeout is taken to be on its way."""
 _SINGLE_WRITES_PATIENCE = 8.0
 """Its answer waits for memory no longer than its activity's timeout allows beyond the call's."""
+
+
+@dataclass(slots=True)
+class Parked:
+    """What an inline job waits for."""
+
+    due: float = 0
+    entries: list[Entry] = field(default_factory=list)
+    """Its calls that wait for a person."""
+    waits: list[Wait] = field(default_factory=list)
+    """Those of the tables inside it."""
+    event: str = ""
+    has_task: bool = False
+
+    def add(self, other: "Parked") -> None:
+        self.due = min(filter(None, (self.due, other.due)), default=0)
+        self.entries += other.entries
+        self.waits += other.waits
+        self.event = self.event or other.event
+        self.has_task |= other.has_task
 
 
 @dataclass(slots=True)
@@ -39,6 +61,15 @@ class TableRow:
     """What its `once` key held when it was last read."""
     ready: bool = False
     """Under `rows_per_call`, it has passed the gate and waits for its chunk to be sent."""
+    inner: dict[str, Entry] = field(default_factory=dict)
+    """The entries of the calls inside its inline job."""
+    torn: bool = False
+    """A segment of its page cannot be read."""
+    parked: Parked | None = None
+    scope: dict[str, Any] | None = None
+    """For a call inside an inline job, what its templates see."""
+    inside: InnerEntries | None = None
+    """For such a call, the entries of that job."""
 
 
 class Sender:

@@ -101,7 +101,7 @@ class Tasks:
             await self._time_out(entry, context)
         else:
             task["interval"] = polled.interval
-            if polled.message and not self._shared.table:
+            if polled.message and not self._shared.many:
                 context.progress(0, None, polled.message)
             self._schedule(entry)
             if not changed:  # Every batch reads the whole journal, so an hour's polls are kept out of it.
@@ -202,7 +202,7 @@ class Tasks:
 
     async def _leave(self, entry: Entry) -> None:
         await self._once.note_task(entry, running=False)
-        if not self._shared.table:
+        if not self._shared.many:
             await self._shared.runtime.blobs.delete(self._marker())
             self._marked = False
         move(entry, "end_task" if entry["write"] else "repeat")
@@ -213,7 +213,7 @@ class Tasks:
 
     async def _follow(self, entry: Entry) -> None:
         """Keeps the run on the worker whose session holds the task, and lets a cancel find it."""
-        batch, runtime = self._shared.batch, self._shared.runtime
+        batch, runtime = self._shared.top.batch, self._shared.runtime
         if entry["task"]["live"]:
             await self._shared.stay_on_this_worker()
         if not self._marked:
@@ -221,7 +221,7 @@ class Tasks:
             await runtime.blobs.put(self._marker(), dumps(batch), sync=False)
 
     def _marker(self) -> str:
-        return f"{markers_of(self._shared.batch.run)}/{digest(self._shared.journal.folder.encode())[:20]}"
+        return f"{markers_of(self._shared.batch.run)}/{digest(self._shared.top.journal.folder.encode())[:20]}"
 
     def _is_overdue(self, entry: Entry) -> bool:
         return "answer" not in entry and self._time_left(entry) <= 0

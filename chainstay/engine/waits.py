@@ -10,7 +10,7 @@ from chainstay.json_values import digest, dumps, shorten
 from chainstay.protocol.batch import Batch
 from chainstay.protocol.decisions import DEADLINE, Decision, RowDecision
 from chainstay.protocol.messages import FORMAT
-from chainstay.protocol.record import Preview, Wait, WaitKind
+from chainstay.protocol.record import Preview, Wait, WaitKind, add_counts
 from chainstay.storage.entries import Entry, EntryState
 
 KINDS: dict[EntryState, WaitKind] = {"asked": "approval", "doubt": "outcome_unknown", "question": "question"}
@@ -28,7 +28,7 @@ def park(batch: Batch, entry: Entry, event: Event, ask: dict[str, Any]) -> None:
     """The rows of a table share one wait of each kind, except that each question is its own."""
     move(entry, event)
     entry["ask"], state = ask, entry["state"]
-    entry["wait"] = wait_id(batch, batch.asked, state, entry["i"] if state == "question" else None)
+    entry["wait"] = wait_id(batch, batch.asked, state, entry.get("unit", entry["i"]) if state == "question" else None)
 
 
 def apply_decisions(batch: Batch, entry: Entry) -> bool:
@@ -82,10 +82,12 @@ class Waits:
         self._batch = batch
         self._table = table
         self._found: dict[str, Wait] = {}
+        self.nested: list[Wait] = []
+        """Those of the tables inside inline jobs."""
         self._rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     def __bool__(self) -> bool:
-        return bool(self._found)
+        return bool(self._found or self.nested)
 
     def add(self, entry: Entry) -> None:
         wait = self._found.get(entry["wait"])
@@ -106,7 +108,7 @@ class Waits:
         return [
             wait.model_copy(update={"message": self._describe(wait), "rows": _stretches(self._rows[wait.id])})
             for wait in self._found.values()
-        ]
+        ] + [wait.model_copy(update={"step": self._batch.step}) for wait in self.nested]
 
     def _describe(self, wait: Wait) -> str:
         lines = [wait.message]
@@ -118,7 +120,7 @@ class Waits:
 
 def _stretches(numbers: "array[int]") -> list[tuple[int, int]]:
     found: list[tuple[int, int]] = []
-    for number in sorted(numbers):
+    for number in sorted(set(numbers)):
         if found and found[-1][1] == number - 1:
             found[-1] = (found[-1][0], number)
         else:
@@ -132,6 +134,13 @@ def add_to_preview(preview: Preview, entry: Entry, left_out: list[str], *, withh
     for name in left_out:
         preview.left_out[name] = preview.left_out.get(name, 0) + 1
     _add_sample(preview.samples, entry, table=table)
+
+
+def merge_previews(preview: Preview, other: Preview) -> None:
+    preview.calls += other.calls
+    preview.withheld += other.withheld
+    preview.left_out = add_counts(preview.left_out, other.left_out)
+    preview.samples = (preview.samples + other.samples)[:_SAMPLES]
 
 
 def _add_sample(samples: list[dict[str, Any]], entry: Entry, *, table: bool) -> None:

@@ -87,7 +87,7 @@ _STILL_UNKNOWN = (
     "An earlier attempt left its outcome unknown. Check the server; then `retry --unknown` sends it again, which can "
     "duplicate it, and `retry --skip-unknown` goes on without it."
 )
-_IDENTITY = ("key", "write", "job", "resumable", "shared")
+_IDENTITY = ("key", "write", "job", "resumable", "shared", "inline", "earlier")
 
 
 class Written(Enum):

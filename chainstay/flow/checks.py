@@ -10,12 +10,12 @@ from chainstay.errors import ChainstayError, suggest
 from chainstay.flow import graph
 from chainstay.flow.connection import Connections
 from chainstay.flow.model import Flow
+from chainstay.flow.model import Keys as Keys
 from chainstay.flow.webhook import REQUEST_NAMES, Webhook, is_credential_header
 from chainstay.secrets.finding import is_secret_name
 from chainstay.templates.render import template, texts, uses_data
 from chainstay.templates.sandbox import VARIABLE
 
-Keys = tuple[Any, ...]
 _EVERYWHERE = ("input", "rows", "steps", "run", "state")
 _OPTIONAL_ROWS = re.compile(r"\|\s*(?:default|d)\b|\bis (?:not )?(?:un)?defined|\bif\b")
 
@@ -29,15 +29,7 @@ class Problem(NamedTuple):
 
 def check_flow(flow: Flow) -> Iterator[Problem]:
     ids = [step.id for step in flow.steps]
-    edges = list(_check_edges(flow, ids))
-    yield from edges
-    upstream = None if edges else graph.upstream(flow)
-    for index, step in enumerate(flow.steps):
-        for field, value, names in step.templates():
-            seen = (*_EVERYWHERE, *names, *(["error"] if step.catches else []))
-            before = upstream[step.id] if upstream else ids
-            yield from _check_templates(value, ("steps", index, field), seen, flow, before)
-    yield from _check_templates(flow.output, ("output",), _EVERYWHERE, flow, ids)
+    yield from _check_steps(flow, (), _EVERYWHERE, flow, set())
     yield from _check_templates(flow.remember, ("remember",), _EVERYWHERE, flow, ids)
     yield from check_connections(flow, flow)
     if flow.webhook:
@@ -45,8 +37,31 @@ def check_flow(flow: Flow) -> Iterator[Problem]:
         yield from _check_webhook_input(flow, flow.webhook.input)
 
 
+def _check_steps(flow: Flow, at: Keys, names: tuple[str, ...], known: Flow, ended: set[str]) -> Iterator[Problem]:
+    """`known` has the flow's steps and those around it, of which `ended` have ended."""
+    ids = [step.id for step in flow.steps]
+    edges = list(_check_edges(flow, ids))
+    yield from (Problem((*at, *keys), message) for keys, message in edges)
+    upstream = None if edges else graph.upstream(flow)
+    for index, step in enumerate(flow.steps):
+        here, before = (*at, "steps", index), ended.union(upstream[step.id] if upstream else ids)
+        around = (*names, *(["error"] if step.catches else []))
+        for field, value, own in step.templates():
+            yield from _check_templates(value, (*here, field), (*around, *own), known, before)
+        if step.inner_steps():
+            outer = {each.id for each in known.steps}
+            for number, inner in enumerate(step.inner_steps()):
+                if inner.id in outer:
+                    message = f"a step around it has the id {inner.id!r} too. Give each its own."
+                    yield Problem((*here, "steps", number, "id"), message)
+            both = known.model_copy(update={"steps": [*step.inner_steps(), *known.steps]})
+            yield from _check_steps(flow.inside(step), here, (*around, *step.call_names()), both, before)
+    yield from _check_templates(flow.output, (*at, "output"), names, known, ended.union(ids))
+
+
 def check_connections(file: Connections, flow: Flow | None = None) -> Iterator[Problem]:
-    ids = [step.id for step in flow.steps] if flow else []
+    steps = [step for _, _, step in flow.every_step()] if flow else []
+    ids, flow = [step.id for step in steps], flow and flow.model_copy(update={"steps": steps})
     for name, connection in file.connections.items():
         at = ("connections", name)
         yield from _check_templates(connection.address(), at, (*_EVERYWHERE, "row", "error", "previous"), flow, ids)
@@ -57,13 +72,20 @@ def check_connections(file: Connections, flow: Flow | None = None) -> Iterator[P
 
 def needs_rows(flow: Flow) -> str | None:
     """The first place that cannot do without the run's table. One behind a condition or a `default` may."""
-    always = [step for step in flow.steps if step.when is True and not (step.after or step.catches)]
-    places = {flow.place(step.id): [value for _, value, _ in step.templates()] for step in always}
-    for place, value in (places | {f"The output of {flow.name}": [flow.output, flow.remember]}).items():
+    for place, value in (
+        dict(_always_rendered(flow)) | {f"The output of {flow.name}": [flow.output, flow.remember]}
+    ).items():
         for _, text in texts(value):
             if "rows" in graph.reads(flow, text) and not _OPTIONAL_ROWS.search(text):
                 return place
     return None
+
+
+def _always_rendered(flow: Flow) -> Iterator[tuple[str, Any]]:
+    for step in flow.steps:
+        if step.when is True and not (step.after or step.catches):
+            yield flow.place(step.id), [value for _, value, _ in step.templates()]
+            yield from _always_rendered(flow.inside(step)) if step.inner_steps() else ()
 
 
 def _check_edges(flow: Flow, ids: list[str]) -> Iterator[Problem]:

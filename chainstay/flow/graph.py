@@ -6,7 +6,7 @@ from typing import Any
 
 from chainstay.flow.connection import Connection
 from chainstay.flow.model import Flow
-from chainstay.flow.step import CallStep, Step
+from chainstay.flow.step import CallStep, HasSteps, Step
 from chainstay.protocol.state import Planned
 from chainstay.templates.render import template, texts, uses_data
 
@@ -59,6 +59,14 @@ def templates_of(flow: Flow, step: Step) -> Iterator[Any]:
         if isinstance(used, str):
             yield "{{ input }}"  # The connections file may refer to it.
             yield from (each.address() for name, each in flow.connections.items() if name == used or uses_data(used))
+    yield from templates_inside(flow, step)
+
+
+def templates_inside(flow: Flow, step: Step) -> Iterator[Any]:
+    """Those of the steps that are written in it, and of its `output`."""
+    if isinstance(step, HasSteps) and step.steps:
+        yield step.output
+        yield from (value for inner in step.steps for value in templates_of(flow, inner))
 
 
 def reads(flow: Flow, value: Any) -> list[str]:

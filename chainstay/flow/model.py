@@ -1,5 +1,6 @@
 """A flow: what every file format is read into."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field, SerializeAsAny, field_validator
@@ -7,8 +8,10 @@ from pydantic.json_schema import SkipJsonSchema
 
 from chainstay.flow.connection import Connections
 from chainstay.flow.fields import Columns, Spec, Text
-from chainstay.flow.step import Step
+from chainstay.flow.step import HasSteps, Step
 from chainstay.flow.webhook import Webhook
+
+Keys = tuple[Any, ...]
 
 
 class Origin(Spec):
@@ -61,9 +64,63 @@ class Flow(Connections):
     def notes(self) -> list[str]:
         return self.origin.notes if self.origin else []
 
+    @property
+    def outermost(self) -> str:
+        """The name of the flow whose file has its steps."""
+        return self.name
+
+    def path_to(self, step: str) -> str:
+        """A step's id, after those of the steps that it is written in."""
+        return step
+
     def place(self, step: str) -> str:
         """Where a step is, as messages say it."""
+        step = self.path_to(step)
         if self.origin is None:
             return f"step {step}"
         line = self.origin.lines.get(step)
         return f"{self.origin.path.rpartition('/')[2]}{f':{line}' if line else ''}, step {step}"
+
+    def inside(self, step: Step) -> "InPlaceFlow":
+        """The steps that are written in one of its own, as a flow."""
+        assert isinstance(step, HasSteps)
+        output = {"output": step.output} if "output" in step.model_fields_set else {}
+        return InPlaceFlow.model_construct(
+            name=in_place_name(self.name, step),
+            steps=step.inner_steps(),
+            connections=self.connections,
+            accounts=self.accounts,
+            origin=self.origin,
+            top=self.outermost,
+            path=self.path_to(step.id),
+            **output,
+        )
+
+    def family(self) -> "list[Flow]":
+        """Itself, and the steps written in place at any depth, as flows."""
+        return [self, *(each for step in self.steps if step.inner_steps() for each in self.inside(step).family())]
+
+    def every_step(self, at: Keys = ()) -> "Iterator[tuple[Keys, Flow, Step]]":
+        """At any depth, each with the keys that lead to it in the file, and the flow that it belongs to."""
+        for index, step in enumerate(self.steps):
+            yield (*at, "steps", index), self, step
+            if step.inner_steps():
+                yield from self.inside(step).every_step((*at, "steps", index))
+
+
+class InPlaceFlow(Flow):
+    """The steps that are written in a step. They run like a sub-flow."""
+
+    top: str
+    path: str
+
+    @property
+    def outermost(self) -> str:
+        return self.top
+
+    def path_to(self, step: str) -> str:
+        return f"{self.path}/{step}"
+
+
+def in_place_name(flow: str, step: Step) -> str:
+    return f"{flow}/{step.id}"

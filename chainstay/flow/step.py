@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializeAsAny, model_validator
 
 from chainstay import limits
 from chainstay.errors import Code
@@ -159,6 +159,10 @@ class Step(Spec):
     def flows_used(self) -> list[str]:
         return []
 
+    def inner_steps(self) -> "list[Step]":
+        """The steps that are written in it."""
+        return []
+
     def part(self, name: str) -> "Step":
         """The step that runs one named part of this one, such as an agent's turn or tool."""
         raise KeyError(name)
@@ -231,3 +235,18 @@ class CallStep(Step):
     def call_names(self) -> tuple[str, ...]:
         rows = [] if self.for_each is None else ["chunk" if self.rows_per_call else "row"]
         return (*rows, *(["previous"] if self.repeat else []))
+
+
+class HasSteps(CallStep):
+    """A step that may have steps written in it."""
+
+    steps: list[SerializeAsAny[Step]] | None = Field(default=None, min_length=1)
+    """Steps written in place. They see `row` and the outer steps that have ended."""
+    output: Any = None
+    """With `steps`, its `result`; by default the output of the last of them that ran."""
+
+    def inner_steps(self) -> list[Step]:
+        return self.steps or []
+
+    def connections_used(self) -> list[str | Connection]:
+        return [each for step in self.inner_steps() for each in step.connections_used()]

@@ -53,7 +53,7 @@ def read_flow(path: Path, specs: Specs, model: str | None = None) -> FlowFile:
         _translate(file, reader, model)
     file.flow, file.problems = build_flow(file.native, path.stem, specs)
     if file.flow:
-        lines = {step.id: document.line(file.written_at(("steps", n))) for n, step in enumerate(file.flow.steps)}
+        lines = {flow.path_to(step.id): document.line(file.written_at(at)) for at, flow, step in file.flow.every_step()}
         origin = Origin(path=str(path.resolve()), lines=lines)
         if file.notes:
             origin = origin.model_copy(update={"notes": file.notes})

@@ -10,7 +10,7 @@ from chainstay.errors import suggest
 from chainstay.flow.checks import Keys, Problem, check_connections, check_flow
 from chainstay.flow.connection import Connections
 from chainstay.flow.model import Flow
-from chainstay.flow.step import Step
+from chainstay.flow.step import HasSteps, Step
 from chainstay.formats.document import Document
 from chainstay.nodes import Specs
 
@@ -21,7 +21,7 @@ def build_flow(data: Any, name: str, specs: Specs) -> tuple[Flow | None, list[Pr
     """The flow and what is wrong with it. Where there are problems, the flow is only good for finding more."""
     if not isinstance(data, dict) or not isinstance(data.get("steps"), list) or not data["steps"]:
         return None, [Problem(("steps",), "a flow needs `steps`: a list of steps, each with an `id` and a `type`.")]
-    if len(data["steps"]) > limits.STEPS:
+    if _count(data["steps"]) > limits.STEPS:
         return None, [Problem(("steps",), f"more than the limit of {limits.STEPS:,} steps. Use sub-flows.")]
     problems: list[Problem] = []
     steps = [_step(written, ("steps", index), specs, problems) for index, written in enumerate(data["steps"])]
@@ -32,7 +32,14 @@ def build_flow(data: Any, name: str, specs: Specs) -> tuple[Flow | None, list[Pr
 
 def restore_flow(data: dict[str, Any], specs: Specs) -> Flow:
     """A flow that was checked before it was stored."""
-    return Flow.model_validate({**data, "steps": [specs[step["type"]].model_validate(step) for step in data["steps"]]})
+    return Flow.model_validate({**data, "steps": [_restore_step(step, specs) for step in data["steps"]]})
+
+
+def _restore_step(written: dict[str, Any], specs: Specs) -> Step:
+    spec = specs[written["type"]]
+    if issubclass(spec, HasSteps) and written.get("steps"):
+        written = written | {"steps": [_restore_step(step, specs) for step in written["steps"]]}
+    return spec.model_validate(written)
 
 
 def read_connections(document: Document) -> Connections:
@@ -46,6 +53,11 @@ def read_connections(document: Document) -> Connections:
     return file
 
 
+def _count(steps: Any) -> int:
+    inner = (each.get("steps") for each in steps if isinstance(each, dict))
+    return len(steps) + sum(_count(each) for each in inner if isinstance(each, list))
+
+
 def _step(written: Any, at: Keys, specs: Specs, problems: list[Problem]) -> Step:
     """A broken step keeps its place and id, so that the steps around it can still be checked."""
     kind = written.get("type") if isinstance(written, dict) else None
@@ -55,6 +67,12 @@ def _step(written: Any, at: Keys, specs: Specs, problems: list[Problem]) -> Step
     elif not isinstance(kind, str) or kind not in specs:
         cause = "`type` is missing" if kind is None else f"there is no node type {kind!r}"
         problems.append(Problem((*at, "type"), f"{cause}. {suggest(kind, specs, 'types')}"))
+    elif issubclass(specs[kind], HasSteps) and isinstance(inner := written.get("steps"), list):
+        if at.count("steps") > limits.FLOW_DEPTH:
+            problems.append(Problem(at, f"steps are nested more than the limit of {limits.FLOW_DEPTH} deep."))
+        else:
+            steps = [_step(each, (*at, "steps", index), specs, problems) for index, each in enumerate(inner)]
+            step = _salvage(specs[kind], written | {"steps": steps}, at, problems)
     else:
         step = _salvage(specs[kind], written, at, problems)
     name = written.get("id") if isinstance(written, dict) else None

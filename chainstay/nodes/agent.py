@@ -42,6 +42,9 @@ class ScriptTool(Script, Described):
 class FlowTool(SubFlow, Described):
     """Another flow that Claude may run. Its input is Claude's arguments unless `input` says otherwise."""
 
+    flow: str
+    """Its name."""
+
 
 def _completed(written: Any) -> Any:
     """A flow's name is enough, and a tool's `name` serves as its `id`."""

@@ -103,6 +103,8 @@ class Launch(Message):
     run: Run
     input: Value = Field(default_factory=Value)
     rows: Value | None = None
+    outer: dict[str, Value] = {}
+    """For steps written in place, what they see of the flow around them."""
     timeout: float | None = None
     tokens_left: int | None = None
     session_worker: str | None = None

@@ -134,6 +134,8 @@ class State(Message):
     tuning: Tuning | None = None
     input: Value
     rows: Value | None = None
+    outer: dict[str, Value] = {}
+    """For steps written in place, what they see of the flow around them."""
     flow_state: Value | None = None
     """What templates see as `state`."""
     remembers: bool = False
@@ -188,8 +190,24 @@ class State(Message):
         """The values that templates name. A step that gave no output is null."""
         given = {"input": self.input, "rows": self.rows, "state": self.flow_state}
         found = {name: value for name in reads if (value := given.get(name))}
-        steps = {name: self.steps[name[6:]].output or Value() for name in reads if name.startswith("steps.")}
-        return found | steps
+        own = (name for name in reads if name.startswith("steps.") and name[6:] in self.steps)
+        return found | {name: self.steps[name[6:]].output or Value() for name in own} | self.outer
+
+    def outcome(self, value: Value, error: Failure | None) -> Outcome:
+        """What a sub-flow gives its parent."""
+        steps = self.steps.values()
+        failed = [step.rows for step in steps if step.rows and step.rows.failed and not step.recovered]
+        lost = sum(failed, Counts()) if failed and not error else None
+        return Outcome(
+            value=value,
+            error=error,
+            partial=any(step.partial or (step.status == "failed" and not step.recovered) for step in steps),
+            wrote=self.wrote,
+            usage=self.usage,
+            rows=lost and lost.model_copy(update={"failed_inside": lost.failed}),
+            session_worker=self.session_worker,
+            witness=self.witness,
+        )
 
 
 class Query(Message):

@@ -61,7 +61,7 @@ async def _lines(blobs: Blobs, journal: str, generation: int | None, *, waiting:
             continue
         for folder in part:
             page = await read_page(blobs, folder)
-            for _, entry in sorted(page.entries.items()):
+            for entry in page.every_entry():
                 if _is_a_call(entry) and ("wait" in entry or not waiting):
                     yield _call(page.about, entry)
                 # A sub-flow or agent under a `once` key has its calls in the key's journal.
@@ -75,7 +75,7 @@ async def _lines(blobs: Blobs, journal: str, generation: int | None, *, waiting:
 
 def _is_a_call(entry: Entry) -> bool:
     """One refused before it had a request counts too. What a retry kept is listed once, where it happened."""
-    refused = entry["state"] == "failed" and "digest" not in entry and not entry.get("covered")
+    refused = entry["state"] == "failed" and not entry.keys() & {"digest", "covered", "table"}
     happened = "request" in entry or entry.get("remembered") or refused
     return bool(happened) and not (entry.get("kept") or "before" in entry)
 
@@ -84,10 +84,11 @@ def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
     request, decision, error = entry.get("request", {}), entry.get("decision", {}), entry.get("error", {})
     error = {"code": "denied", "message": entry["rejected"]} if "rejected" in entry else error
     outcome = error.get("code") or _OUTCOMES.get(entry["state"], entry["state"])
+    flow, step = entry.get("of") or (about["flow"], about["step"])
     return {
         "kind": "call",
-        "flow": about["flow"],
-        "step": about["step"],
+        "flow": flow,
+        "step": step,
         "row": entry["i"] + 1 if about["table"] else None,
         "connection": request.get("connection"),
         "tool": request.get("tool"),

@@ -13,7 +13,7 @@ from chainstay.storage.once_keys import KeyRecord, KeySet
 
 
 def steps_with_keys(flow: Flow) -> list[str]:
-    return [step.id for step in flow.steps if isinstance(step, CallStep) and step.once]
+    return [each.path_to(step.id) for _, each, step in flow.every_step() if isinstance(step, CallStep) and step.once]
 
 
 async def key_sets(blobs: Blobs, flows: Iterable[Flow]) -> list[KeySet]:

@@ -35,8 +35,9 @@ def _tool_uses(runtime: Runtime, flow: Flow, scope: Scope) -> list[tuple[Step, s
     flows = list(runtime.catalog.with_sub_flows(flow).values())
     for each in flows:
         declared = runtime.catalog.declared(each).connections
-        own_tools = [tool for step in each.steps if isinstance(step, Agent) for tool in step.tools]
-        for step in (*each.steps, *own_tools):
+        steps = [step for _, _, step in each.every_step()]
+        own_tools = [tool for step in steps if isinstance(step, Agent) for tool in step.tools]
+        for step in (*steps, *own_tools):
             if (step.may_write() and step.effect != "tools") or getattr(step, "servers", None):
                 return None
             for written in step.connections_used():

@@ -115,7 +115,7 @@ def _tool_name(flow: str) -> str:
 
 def _input_schema(flow: Flow) -> Json:
     schema = flow.input_schema()
-    templates = [flow.output, *(value for step in flow.steps for _, value, _ in step.templates())]
+    templates = [flow.output, *(value for step in flow.steps for value in graph.templates_of(flow, step))]
     if "rows" in (flow.inputs or {}) or "rows" not in graph.reads(flow, templates):
         return schema
     rows = {"type": "array", "items": {"type": "object"}, "description": "The table to work on, an object per row."}

@@ -61,6 +61,16 @@ class Entry(TypedDict, total=False):
     """A job that can be run again with other inputs, because each write inside it is recognised."""
     shared: tuple[str, int]
     """For a job under a `once` key, the journal and generation of its own calls."""
+    inline: bool
+    """The job runs inside its table's activity."""
+    earlier: list[tuple[int, int, int]]
+    """For such a job, the generation, page and index under which each earlier attempt has the entries of its calls."""
+    unit: str
+    """Set for a call inside such a job: the path of jobs and steps that leads to it. `i` is then the job's row."""
+    of: tuple[str, str]
+    """That call's flow and step."""
+    table: dict[str, Any]
+    """For a table inside such a job, its journal's `mark`, or in the end its `outcome`."""
     attempts: int
     setbacks: list[Setback]
     """The last few attempts after which it was tried again."""

@@ -14,7 +14,7 @@ that was entered before, and of two attempts at one page, the slower one is fenc
 import asyncio
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -79,6 +79,8 @@ class JournalPage:
     """What the segments of one page say."""
 
     entries: dict[int, Entry] = field(default_factory=dict)
+    inner: dict[int, dict[str, Entry]] = field(default_factory=dict)
+    """For each row whose job runs inline, the entries of the calls inside it, by their units."""
     about: dict[str, Any] = field(default_factory=dict)
     """The flow, the step, whether it has a table, and the time."""
     length: int = 0
@@ -91,12 +93,17 @@ class JournalPage:
             Entry(i=index, state="new", torn=True) if self.torn else Entry(i=index, state="new")
         )
 
+    def every_entry(self) -> Iterator[Entry]:
+        """Row by row, each followed by the calls inside it."""
+        for index in sorted(self.entries.keys() | self.inner.keys()):
+            yield from filter(None, [self.entries.get(index), *self.inner.get(index, {}).values()])
+
     def add(self, content: bytes) -> None:
         try:
             segment = loads(content)
         except ValueError:
             self.torn = True
-            for entry in self.entries.values():
+            for entry in self.every_entry():
                 if entry["state"] not in SETTLED:
                     entry["torn"] = True
             return
@@ -104,8 +111,13 @@ class JournalPage:
         for entry in segment.pop("entries"):
             self.about = segment
             # Later entries win, but nothing replaces a success: a stalled worker may report one late.
-            if (known := self.entries.get(entry["i"])) is None or known["state"] != "ok":
-                self.entries[entry["i"]] = entry
+            holder, name = (
+                (self.inner.setdefault(entry["i"], {}), entry["unit"])
+                if "unit" in entry
+                else (self.entries, entry["i"])
+            )
+            if (known := holder.get(name)) is None or known["state"] != "ok":
+                holder[name] = entry
 
 
 async def read_page(blobs: Blobs, folder: str, *, at_least: int = 0) -> JournalPage:
@@ -160,7 +172,7 @@ class Journal:
         self.fenced = False
         self.has_added = False
         self._witnesses = {key for key in (witness, mark.newest) if key}
-        self._about = about | {"by": os.urandom(6).hex()}
+        self.about = about | {"by": os.urandom(6).hex()}
         self._lengths: dict[int, int] = {}
         self._pending: dict[int, list[tuple[bytes, bool, bool]]] = {}
         """For each page, its entries as JSON, with whether each must be synced and whether it is a success."""
@@ -224,7 +236,7 @@ class Journal:
         sync = any(must_sync for _, must_sync, _ in entries)
         # An attempt that is fenced out still reports its successes, which settle the doubts that it left.
         while lines := [line for line, _, success in entries if success or not self.fenced]:
-            head = dumps(self._about | ({"late": True} if self.fenced else {}))[:-1]
+            head = dumps(self.about | ({"late": True} if self.fenced else {}))[:-1]
             content = b'%s,"entries":[%s]}' % (head, b",".join(lines))
             key = segment_key(self.folder, page, self._lengths[page])
             # A put whose answer was lost, and that the store's client sent again, finds its own segment.

@@ -56,6 +56,8 @@ class KeyRecord(TypedDict, total=False):
     journal: str
     """For a sub-flow or agent, where its own calls are recorded."""
     generation: int
+    inline: bool
+    """They were made inside a table's activity, which records them in its own way."""
     holder: str
     """The journal and generation of the run whose job has the key. Absent once the job has ended."""
     wrote: bool

@@ -117,6 +117,12 @@ class Values:
 
         return await memory.loaded(value.weight, read) if value.blob else read()
 
+    async def unpack_into(self, scope: dict[str, Any], stored: dict[str, Value]) -> None:
+        """`steps.ID` goes under `steps`."""
+        for name, value in stored.items():
+            holder = scope["steps"] if name.startswith("steps.") else scope
+            holder[name.removeprefix("steps.")] = await self.unpack(value)
+
     async def table(self, rows: Iterable[Any]) -> Table:
         """Stores rows as they come, so that a table of any length takes the memory of one page."""
         # A journal that belongs to a `once` key outlasts the run whose table it is given.

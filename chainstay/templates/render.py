@@ -201,3 +201,7 @@ def condition(source: str | bool, scope: Scope) -> bool:
             "false. Put the whole comparison inside one {{ }}.",
         )
     return value
+
+
+def may_take_long(written: Any) -> bool:
+    return any(any(sign in text for sign in ("{%", "range", "regex_")) for _, text in texts(written))

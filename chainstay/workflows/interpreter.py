@@ -16,7 +16,7 @@ from chainstay.protocol import names
 from chainstay.protocol.batch import Outcome
 from chainstay.protocol.decisions import Decision, with_checked_answer
 from chainstay.protocol.messages import Header, Value
-from chainstay.protocol.record import Counts, Failure, Record, Usage, usage_and_cost
+from chainstay.protocol.record import Failure, Record, Usage, usage_and_cost
 from chainstay.protocol.state import Child, Ending, Evaluated, State
 from chainstay.walk.graph_walk import GraphWalk
 from chainstay.workflows.alerts import alert
@@ -252,7 +252,7 @@ class Interpreter:
         if result.error == _CANCELLED:
             raise asyncio.CancelledError
         state = self._run.state if self._run else None
-        for_parent = [_outcome(state, result)] if state and state.run.options.depth else []
+        for_parent = [state.outcome(result.value, result.error)] if state and state.run.options.depth else []
         if failure := result.error:
             raise ApplicationError(failure.message, *for_parent, type=failure.code, non_retryable=True) from None
         return for_parent[0] if for_parent else result.plain
@@ -304,19 +304,3 @@ def _plain_ending(state: State) -> Evaluated | None:
         state.output_reads is not None or value.blob or value.tables or state.session_worker or state.run.options.depth
     )
     return None if eventful or needed or state.usage or state.remembers else Evaluated(value=value, plain=value.data)
-
-
-def _outcome(state: State, result: Evaluated) -> Outcome:
-    """What a sub-flow gives its parent."""
-    steps = state.steps.values()
-    lost = sum((step.rows for step in steps if step.rows and step.rows.failed and not step.recovered), Counts())
-    return Outcome(
-        value=result.value,
-        error=result.error,
-        partial=any(step.partial or (step.status == "failed" and not step.recovered) for step in steps),
-        wrote=state.wrote,
-        usage=state.usage,
-        rows=lost.model_copy(update={"failed_inside": lost.failed}) if lost.failed and not result.error else None,
-        session_worker=state.session_worker,
-        witness=state.witness,
-    )

@@ -31,7 +31,9 @@ def flowchart(flow: Flow) -> Iterator[str]:
 
 def _label(step: Step) -> Iterator[str]:
     yield f"{step.id}: {step.name}" if step.name else step.id
-    target = step.tool if isinstance(step, McpCall) else step.flow if isinstance(step, SubFlow) else ""
+    target = (
+        step.tool if isinstance(step, McpCall) else (step.flow or step.target()) if isinstance(step, SubFlow) else ""
+    )
     yield f"{step.type} {target}".strip()
     if isinstance(step, CallStep) and step.for_each is not None:
         yield "for each row"

@@ -9,7 +9,7 @@ from typing import Any
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.batch_pass import BatchPass
 from chainstay.engine.call import Call, CallContext, Prepare
-from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.inline.jobs import make_pipeline
 from chainstay.errors import ChainstayError
 from chainstay.protocol.batch import BatchResult, JournalMark
 from chainstay.protocol.interrupts import BatchInterruptError
@@ -32,7 +32,7 @@ async def call_tool(context: CallContext, part: str, name: str, prepare: Prepare
         inner = BatchContext(outer.runtime, batch, outer.recorded)
         inner.journal.mark, inner.heartbeat, inner.scope = JournalMark(), outer.heartbeat, context.scope
         try:
-            result = await BatchPass(inner, CallPipeline(inner, read_only)).run()
+            result = await BatchPass(inner, make_pipeline(inner, read_only)).run()
         finally:
             await inner.flush()
         if result.outcome and result.outcome.error:

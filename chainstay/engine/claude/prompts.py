@@ -108,8 +108,7 @@ async def find_account(step: ClaudeStep, context: CallContext) -> Account:
 
 def stream_name(context: CallContext, request: int = 0) -> str:
     """The same on every attempt and on `retry`, so that a watcher withdraws the text that is replaced."""
-    batch = context.batch
-    return digest(dumps([batch.run.journal, batch.unit, context.index, request]))[:12]
+    return digest(dumps([context.batch.run.journal, *context.place, request]))[:12]
 
 
 def cleared(context: CallContext, body: Json) -> Json:

@@ -1,0 +1,69 @@
+"""The entries of the calls inside one row's job. They share the row's page of the journal, and so its syncs."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from chainstay.engine.write_ledger import Written, written
+from chainstay.storage.blobs import Blobs
+from chainstay.storage.entries import Entry
+from chainstay.storage.journal import Journal, JournalPage, seal_page
+
+
+@dataclass(slots=True)
+class InnerEntries:
+    """Each entry is known by its unit: the path of jobs and steps that leads to its call."""
+
+    journal: Journal
+    page: int
+    index: int
+    own: dict[str, Entry]
+    """Those of this generation."""
+    earlier: dict[str, tuple[int, Entry]] = field(default_factory=dict)
+    """Those of the generations before it, each with its generation."""
+    torn: bool = False
+    """A segment cannot be read, so a call with no entry may have been sent after all."""
+
+    def add_earlier(self, generation: int, page: JournalPage, index: int) -> None:
+        """Oldest first. A write that was made stands, even if it was reported after the next attempt had begun."""
+        self.torn |= page.torn
+        for unit, entry in page.inner.get(index, {}).items():
+            known = self.earlier.get(unit)
+            is_made = known and written(known[1]) is Written.YES and not known[1].get("job")
+            if not is_made or written(entry) is Written.YES:
+                self.earlier[unit] = (generation, entry)
+
+    def new(self, unit: str, flow: str, step: str) -> Entry:
+        entry = Entry(i=self.index, state="new", unit=unit, of=(flow, step))
+        if self.torn:
+            entry["torn"] = True
+        return entry
+
+    def record(self, entry: Entry) -> None:
+        self.journal.add(self.page, entry)
+
+    def under(self, unit: str) -> Iterator[Entry]:
+        """The latest entry of the unit, and of each one inside it."""
+        start = f"{unit}/"
+        earlier = (entry for name, (_, entry) in self.earlier.items() if name not in self.own)
+        return (each for each in (*self.own.values(), *earlier) if f"{each['unit']}/".startswith(start))
+
+    def has_write(self, unit: str) -> bool:
+        return any(written(entry) is not Written.NO for entry in self.under(unit))
+
+
+class EarlierPages:
+    """The pages of earlier generations that a table's rows have needed lately. Reading one seals it."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._pages: LRUCache[tuple[str, int], JournalPage] = LRUCache(20)
+        self._reading = asyncio.Lock()
+
+    async def page(self, folder: str, number: int) -> JournalPage:
+        async with self._reading:
+            if (folder, number) not in self._pages:
+                self._pages[folder, number] = await seal_page(self._blobs, folder, number)
+            return self._pages[folder, number]
