@@ -11,6 +11,9 @@ from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import Entry
 from chainstay.storage.journal import Journal, JournalPage, seal_page
 
+KEYS_UNIT = "inline"
+"""Under a `once` key a job's entries are in the key's journal, in this unit."""
+
 
 @dataclass(slots=True)
 class InnerEntries:

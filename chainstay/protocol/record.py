@@ -37,6 +37,16 @@ class Failure(Message):
     details: dict[str, Any] | None = None
 
 
+class InnerTable(Message):
+    """Where the calls of a table inside one row's inline job are recorded."""
+
+    journal: str
+    generation: int
+    unit: str
+    flow: str
+    step: str
+
+
 class Wait(Message):
     """Something that only a person can settle."""
 
@@ -60,6 +70,8 @@ class Wait(Message):
     notify: str | None = None
     strict: bool = False
     """`--yes` does not settle it."""
+    table: InnerTable | None = None
+    """Set if its rows are not those of `step`, but of a table inside one of them."""
     run: str = ""
     """The workflow that waits: the run itself, or one of its sub-flows."""
 

@@ -66,7 +66,7 @@ def attempts_of(entry: Entry) -> list[Attempt]:
 
 async def sub_flow_of(runtime: Runtime, calls: StepCalls, entry: Entry) -> Launch | None:
     """What the call's sub-flow was started with. Its run has the sub-flow's id."""
-    if not (isinstance(calls.step, SubFlow) and entry.get("job")):
+    if not (isinstance(calls.step, SubFlow) and entry.get("job")) or entry.get("inline"):
         return None
     run, name = _job(calls, entry)
     for generation in reversed(range(run.generation + 1)):

@@ -14,7 +14,7 @@ from chainstay.flow import rows
 from chainstay.flow.step import CallStep
 from chainstay.json_values import as_text, dumps
 from chainstay.protocol.decisions import overlap
-from chainstay.runs.steps import StepCalls
+from chainstay.runs.steps import StepCalls, inner_entries
 from chainstay.storage import large_rows
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import SETTLED, Entry
@@ -64,6 +64,8 @@ class Row:
     output: list[dict[str, Any]] = field(default_factory=list)
     """The rows that it makes in the step's output, with their marks."""
     entry: Entry | None = None
+    inner: list[Entry] = field(default_factory=list)
+    """The calls inside its sub-flow or agent, if those are made in the table's own activity."""
 
     def has_outcome(self, wanted: RowFilter) -> bool:
         entry: Any = self.entry or {}
@@ -71,7 +73,7 @@ class Row:
         return (
             (wanted.outcome in ("", self.outcome) or (wanted.outcome == "failed" and bool(inside)))
             and (wanted.code in ("", self.code) or wanted.code in inside)
-            and wanted.wait in ("", entry.get("wait"))
+            and wanted.wait in ("", entry.get("wait"), *(each.get("wait") for each in self.inner))
         )
 
     def has_text(self, text: str) -> bool:
@@ -158,6 +160,7 @@ class StepRows(TableRows):
     def __init__(self, blobs: Blobs, calls: StepCalls, *, ended: bool) -> None:
         super().__init__(blobs, cast(Table, calls.source))
         self._step = cast(CallStep, calls.step)
+        self._calls = calls
         self._folder = calls.folder
         self._ended = ended
         self._finished: set[str] | None = None
@@ -186,9 +189,21 @@ class StepRows(TableRows):
         _done.update(known)
         return {page: known[key] for page, key in keys.items()}
 
+    async def inside(self, entry: Entry) -> list[Entry]:
+        if not entry.get("inline"):
+            return []
+        folder = page_folder(self._folder, bisect_right(self.table.starts, entry["i"]) - 1)
+        return await inner_entries(self._blobs, self._calls, entry, await read_page(self._blobs, folder))
+
     async def _read(self, page: int, wanted: RowFilter) -> list[Row]:
         journal, start = await read_page(self._blobs, page_folder(self._folder, page)), self.table.starts[page]
-        judged = (self._judged(journal.entry(index)) for index in range(start, self.table.starts[page + 1]))
+        judged = [self._judged(journal.entry(index)) for index in range(start, self.table.starts[page + 1])]
+        for row in judged:
+            if row.outcome == "running" and row.entry and row.entry.get("inline"):
+                row.inner = await inner_entries(self._blobs, self._calls, row.entry, journal)
+                row.outcome = (
+                    "waiting" if any(_OUTCOME_OF[each["state"]] == "waiting" for each in row.inner) else "running"
+                )
         found = [row for row in judged if row.has_outcome(wanted)]
         items = await asyncio.to_thread(self.table.page, page) if found else []
         for row in found:

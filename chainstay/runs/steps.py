@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from chainstay.engine.definitions import RecordedFlow
+from chainstay.engine.inner_entries import KEYS_UNIT
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.step import CallStep, Step
@@ -11,8 +12,9 @@ from chainstay.protocol.messages import Run, Value
 from chainstay.protocol.record import StepRecord
 from chainstay.protocol.state import catcher_unit
 from chainstay.storage import result_pages
+from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import Entry
-from chainstay.storage.journal import generation_folder, page_folder, read_page
+from chainstay.storage.journal import JournalPage, generation_folder, page_folder, read_page
 from chainstay.storage.values import Table
 
 
@@ -43,12 +45,17 @@ async def find_step(runtime: Runtime, run: Run, name: str) -> Step:
     return steps[name]
 
 
-async def calls_by_generation(runtime: Runtime, run: Run, name: str) -> AsyncIterator[StepCalls]:
+async def calls_by_generation(
+    runtime: Runtime, run: Run, name: str, unit: str | None = None
+) -> AsyncIterator[StepCalls]:
     """The latest first. A generation that kept the step as it was has none."""
-    step, units = await find_step(runtime, run, name), _units(await runtime.definitions.of(run), name)
+    step, units = (
+        await find_step(runtime, run, name),
+        [unit] if unit else _units(await runtime.definitions.of(run), name),
+    )
     for generation in reversed(range(run.generation + 1)):
-        for unit in units:
-            calls = StepCalls(run, step, unit, generation)
+        for each in units:
+            calls = StepCalls(run, step, each, generation)
             if not is_table(step):
                 calls.entry = await single_entry(runtime, calls.folder)
             elif source := await result_pages.read_source(runtime.blobs, calls.folder):
@@ -66,6 +73,20 @@ async def latest_calls(runtime: Runtime, run: Run, name: str, record: StepRecord
 
 async def single_entry(runtime: Runtime, folder: str) -> Entry | None:
     return (await read_page(runtime.blobs, page_folder(folder, 0))).entries.get(0)
+
+
+async def inner_entries(blobs: Blobs, calls: StepCalls, entry: Entry, page: JournalPage) -> list[Entry]:
+    """The calls inside a row's inline job, in order. For one that a retry kept, they are where they were made."""
+    if "shared" in entry:
+        run = calls.run.model_copy(update={"journal": entry["shared"][0]})
+        page = await read_page(blobs, page_folder(generation_folder(run, KEYS_UNIT, entry["shared"][1]), 0))
+        return [each for each in page.every_entry() if each["of"][1]]
+    found, earlier = page.inner.get(entry["i"]), list(entry.get("earlier", ()))
+    while not found and earlier:
+        generation, number, index = earlier.pop()
+        page = await read_page(blobs, page_folder(generation_folder(calls.run, calls.unit, generation), number))
+        found = page.inner.get(index)
+    return [each for each in (found or {}).values() if each["of"][1]]
 
 
 async def step_output(runtime: Runtime, run: Run, name: str, record: StepRecord) -> Value:

@@ -1,7 +1,7 @@
 """A wait as a person works through it: its calls, what has been decided, and the wait that its other rows go on in."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from chainstay.connections.policy import HOW_TO_STOP_ASKING
 from chainstay.engine.waits import describe_call
@@ -92,12 +92,21 @@ async def waiting_rows(
 ) -> RowPage:
     """The rows of a wait, from row `first` on. Each one's entry has the exact call."""
     wanted, page = RowFilter(wait=wait.id, among=wait.rows), RowPage([], None)
-    async for calls in calls_by_generation(runs.runtime, waiter, wait.step):
+    name = wait.step
+    if inner := wait.table:
+        waiter, name = waiter.model_copy(update=inner.model_dump(exclude={"unit", "step"})), inner.step
+    async for calls in calls_by_generation(runs.runtime, waiter, name, inner and inner.unit):
         if calls.source is not None:
             page = await StepRows(runs.runtime.blobs, calls, ended=False).page(wanted, first, limit, patience)
         if page.rows or page.following or calls.generation < waiter.generation:
             break
-    return page
+    found = [
+        replace(row, entry=entry)
+        for row in page.rows
+        for entry in row.inner or [row.entry]
+        if entry and entry.get("wait") == wait.id
+    ]
+    return RowPage(found, page.following)
 
 
 async def awaited_events(runs: Runs, view: View, patience: float = math.inf) -> list[Awaited]:

@@ -160,3 +160,18 @@ async def test_a_catchers_rows_are_found_too(idle_project, console, ledger):
     await console.submit(await console.get(wait_page(run)), {"row.1": "approve", "row.2": "approve"}, do="marked")
     await idle_project.wait(run.id, for_people=True)
     assert len((await console.get(f"/runs/{run.id}", step="fallback", outcome="succeeded")).rows) == 2
+
+
+@pytest.mark.parametrize("kind", ["steps", "once", "table"])
+async def test_the_calls_inside_a_loop_are_shown_and_decided_by_row(idle_project, console, ledger, kind):
+    save = call("save", "create", id="{{ row.id }}") | {"continue_on_error": True}
+    loop = {"id": "each", "type": "flow", "for_each": "{{ rows }}", "steps": [save]}
+    if kind == "once":
+        loop |= {"once": "{{ row.id }}", "where": "row.id == 1"}
+    elif kind == "table":
+        loop |= {"for_each": [1], "steps": [save | {"for_each": "{{ rows }}"}]}
+    run = await idle_project.run(flow(ledger, loop, writes="ask"), rows=ids(3))
+    page = await console.get(wait_page(run))
+    assert {"_row": "2", "_connection": "acme", "_tool": "create", "id": "1"} in await console.table(page.links["CSV"])
+    await console.submit(page, {"row.2": "approve"}, do="marked")
+    await until(lambda: called(ledger, "create") == [1])

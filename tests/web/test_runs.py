@@ -155,12 +155,23 @@ async def test_a_retry_on_the_fixed_file_keeps_the_writes_and_happens_once(idle_
 
 async def test_sub_flows_link_both_ways(idle_project, console):
     idle_project.write({"steps": [value("double", x="{{ input.n }}{{ input.n }}")]}, "inner")
-    step = sub_flow("each", "inner", for_each="{{ rows }}", input={"n": "{{ row.id }}"})
+    step = sub_flow("each", "inner", for_each="{{ rows }}", input={"n": "{{ row.id }}"}, concurrency=1)
     run = await idle_project.run({"steps": [step]}, rows=[{"id": "a"}, {"id": "b"}])
     child = await console.follow(await console.get(f"/runs/{run.id}", step="each", row=2), "Open the sub-flow")
     assert '"x": "bb"' in child.text and not child.forms[1:]
     assert (await console.follow(child, run.id)).url.path == f"/runs/{run.id}"
     assert "inner" in (await console.sees(f"/runs/{run.id}", "Flows that it started")).links
+
+
+async def test_a_row_shows_the_steps_that_it_went_through_also_after_a_retry(idle_project, console, ledger):
+    ledger.fault(refuse="Not today", tool="create", where={"id": 1})
+    steps = [call("look", "get", id="{{ row.id }}"), call("save", "create", id="{{ row.id }}")]
+    loop = {"id": "each", "type": "flow", "for_each": "{{ rows }}", "steps": steps, "continue_on_error": True}
+    run = await idle_project.run(flow(ledger, loop), rows=ids(2))
+    assert "Not today" in (await console.get(f"/runs/{run.id}", step="each", row=2)).text
+    await idle_project.retry(run.id)
+    kept = await console.get(f"/runs/{run.id}", step="each", row=1)
+    assert "get on acme" in kept.text and '"name": "item 0"' in kept.text
 
 
 async def test_an_agents_conversation_shows_as_it_goes(idle_project, console, ledger, claude):

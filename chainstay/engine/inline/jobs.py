@@ -14,7 +14,7 @@ from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.first_state import TUNING, plan_of
 from chainstay.engine.inline.row_run import RowRun
 from chainstay.engine.inline.steps import InnerSteps
-from chainstay.engine.inner_entries import EarlierPages, InnerEntries
+from chainstay.engine.inner_entries import KEYS_UNIT, EarlierPages, InnerEntries
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.retry_plan import let_recoveries_stand
 from chainstay.engine.sender import TableRow
@@ -34,7 +34,6 @@ from chainstay.walk.jobs import RUNNERS
 from chainstay.walk.units import Unit
 
 _CANCELLED = Failure(code="cancelled", message="The run was stopped.")
-_KEYS_UNIT = "inline"
 
 
 def make_pipeline(shared: BatchContext, prepare: Prepare) -> CallPipeline:
@@ -207,7 +206,7 @@ class InlineJobs:
     async def _entries_of_key(self, row: TableRow, context: CallContext) -> InnerEntries:
         """Under a `once` key they are in the key's journal, where the next run with that key finds them."""
         shared, run = self._shared, context.job_run
-        *before, folder = (generation_folder(run, _KEYS_UNIT, each) for each in range(run.generation + 1))
+        *before, folder = (generation_folder(run, KEYS_UNIT, each) for each in range(run.generation + 1))
         earlier = [await self._earlier.page(each, 0) for each in before]
         journal = Journal(shared.runtime.blobs, folder, shared.journal.about, JournalMark(), shared.journal.mark.newest)
         page = await journal.open(0)

@@ -10,9 +10,10 @@ from chainstay.engine.batch_pass import BatchPass, outcome_of
 from chainstay.engine.inline.steps import InnerStep, InnerSteps
 from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.sender import Parked, TableRow
-from chainstay.protocol.batch import BatchResult, JournalMark, Outcome
+from chainstay.protocol.batch import Batch, BatchResult, JournalMark, Outcome
 from chainstay.protocol.interrupts import BatchInterruptError, BatchOverError, NeedsLoginError
 from chainstay.protocol.messages import Value
+from chainstay.protocol.record import InnerTable
 from chainstay.protocol.state import Query, State
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.walk.flow_run import FlowRun, ParkedError, StoppedError
@@ -166,16 +167,18 @@ class RowRun(FlowRun):
             entry["table"] = {"mark": step.shared.journal.mark.model_dump()}
             entries.record(entry)
         await self.checkpoint()
-        self._park_table(result or BatchResult())
+        self._park_table(step.shared.batch, result or BatchResult())
         raise ParkedError
 
-    def _park_table(self, result: BatchResult) -> None:
+    def _park_table(self, batch: Batch, result: BatchResult) -> None:
         if login := next((wait for wait in result.waits if wait.kind == "login"), None):
             raise NeedsLoginError(login)
         if result.paused or result.session_worker:
             raise BatchInterruptError(BatchResult(paused=result.paused, session_worker=result.session_worker))
         for wait in result.waits:
             wait.message = f"For row {self._entries.index + 1}: {wait.message}"
+            where = batch.run.model_dump(include={"journal", "generation", "flow"})
+            wait.table = wait.table or InnerTable(**where, unit=batch.unit, step=batch.step)
         event = (result.progress or {}).get("event", "")
         wake_in = result.wake_in or (0 if result.waits or event else _TICK_SECONDS)
         self.parked.add(Parked(due=wake_in and self.now() + wake_in, waits=result.waits, event=event))

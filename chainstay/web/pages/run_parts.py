@@ -25,6 +25,7 @@ from chainstay.web.console import PATIENCE, console_of
 _ROWS = 50
 _COLUMNS = 40
 _TURNS = 25
+_STEPS = 100
 
 
 @dataclass
@@ -56,6 +57,8 @@ class Call:
     """Each with its generation."""
     sub_flow: str | None = None
     rounds: list[tuple[int, "Call"]] = field(default_factory=list)
+    steps: list["Call"] = field(default_factory=list)
+    """Those of a row's sub-flow."""
     conversation: inside.Conversation | None = None
     streamed: str = ""
     page_size: int = _TURNS
@@ -134,6 +137,8 @@ async def _step(request: Request, view: View, run: Run, name: str) -> Part:
         part = await _with_table(request, view, part, rows)
         if part.row and part.row.entry:
             part.call = await _call(request, calls, part.row.entry)
+            inner = [] if part.call.conversation else (await rows.inside(part.row.entry))[:_STEPS]
+            part.call.steps = [await _exchange(runtime, run, each, packed=True) for each in inner]
     elif calls and calls.entry:
         part.call = await _call(request, calls, calls.entry)
         part.call.attempts = await _every_attempt(runtime, run, name)
