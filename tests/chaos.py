@@ -25,7 +25,7 @@ from chainstay.storage.blobs import LostBlobError, StoreError
 from tests.support import power
 from tests.support.claude_script import reply, tool_use
 from tests.support.claude_server import FakeClaude
-from tests.support.flows import CONFIRM, call, each, sub_flow
+from tests.support.flows import CONFIRM, call, created, each, loop, sub_flow
 from tests.support.history import reset
 from tests.support.project import Project, until
 from tests.support.servers import Ledger, is_running
@@ -47,6 +47,10 @@ def read(name):
 
 BASE = "{{ input.base + row }}"
 LOOK = call("look", "get", id="{{ row.id }}") | {"for_each": "{{ rows[:3] }}", "continue_on_error": True}
+ID, SAME_ROW = "{{ row.id }}", {"output": {}}
+PAIR = "[{'id': input.base + row}, {'id': input.base + row + 1}]"
+BULK = call("add", "create_many", ids="{{ chunk | map(attribute='id') | list }}")
+BULK |= {"for_each": "{{ rows }}", "rows_per_call": 15, "select": "made"}
 FAULTS = [
     *["kill worker"] * 3,
     *("stall worker", "stop worker", "kill Temporal", "stall Temporal", "kill server", "stall server", "kill stdio"),
@@ -70,6 +74,29 @@ FLOWS = {
     "fallback": ([LOOK, write("main", 0, "refusing"), write("spare", 0) | {"catches": ["main"], "recover": True}], 1),
     "sub_flow": ([sub_flow("sub", "chain", input="{{ input }}"), write("after", 3)], 4),
     "once_sub_flows": ([sub_flow("sub", "chain", for_each=[0, 3, 0], input={"base": BASE}, once=BASE)], 6),
+    "loop_table": ([loop(call("look", "get", id=ID) | RETRY, call("add", "create", id=ID) | RETRY, **SAME_ROW)], ROWS),
+    "confirmed_loop_table": (
+        [
+            loop(
+                call(
+                    "add",
+                    "create",
+                    id=ID,
+                )
+                | {"confirm": CONFIRM}
+                | PATIENT,
+                **SAME_ROW,
+            )
+        ],
+        ROWS,
+    ),
+    "confirmed_chunks_table": ([BULK | {"confirm": CONFIRM} | PATIENT], ROWS),
+    "nested_loops": ([loop(each("add", "create", over=PAIR, connection="guarded") | RETRY, over="[0, 2, 4]")], 6),
+    "paced_sub_flows": ([sub_flow("sub", "chain", for_each=[0, 3], input={"base": BASE}, concurrency=1)], 6),
+    "agents": (
+        [{"id": "agent", "type": "agent", "for_each": [0, 3], "prompt": f"{BASE} ", "connections": ["acme"]} | RETRY],
+        6,
+    ),
     "agent": (
         [{"id": "agent", "type": "agent", "prompt": "{{ input.base | string }}", "connections": ["acme"]} | RETRY],
         3,
@@ -197,6 +224,7 @@ class Chaos:
         self.remote.clear_faults()
         for fault in ({"rpc_error": -32001}, {"status": 504, "ran": True}, {"status": 502}):
             self.remote.fault(**fault, tool="create", times=self.random.randint(1, 3))
+            self.remote.fault(**fault, tool="create_many", times=1)
 
     async def refusals(self, _):
         self.remote.clear_faults()
@@ -250,13 +278,17 @@ class Chaos:
 
     async def check(self):
         servers = (self.remote, self.local, self.refusing)
-        written = Counter(each["arguments"]["id"] for server in servers for each in server.calls("create"))
+        written = Counter(number for server in servers for number in created(server))
         assert [number for number, count in written.items() if count > 1] == [], "written twice"
         unknown = confirmed = 0
         for run in self.runs:
-            lines = [line for line in await self.project.audit(run.id) if line.get("tool") == "create"]
+            lines = [line for line in await self.project.audit(run.id) if "create" in (line.get("tool") or "")]
             succeeded, doubted = (
-                {line["arguments"]["id"] for line in lines if line["outcome"] == outcome}
+                {
+                    line["arguments"].get("id") or line["arguments"]["ids"][0]
+                    for line in lines
+                    if line["outcome"] == outcome
+                }
                 for outcome in ("succeeded", "outcome_unknown")
             )
             owed = set(range(run.base, run.base + FLOWS[run.flow][1]))
@@ -271,8 +303,11 @@ class Chaos:
             if "table" in run.flow:
                 rows = (await self.project.wait(run.id)).output["rows"][:ROWS]
                 assert [row["id"] for row in rows] == sorted(owed), f"{run}: rows are missing or out of order"
+                made = written.keys() | (
+                    doubted if "loop" in run.flow else set()
+                )  # A loop goes on past a skipped doubt.
                 assert all(
-                    row["id"] in written if row["_success"] else row["_error_code"] == "outcome_unknown" for row in rows
+                    row["id"] in made if row["_success"] else row["_error_code"] == "outcome_unknown" for row in rows
                 )
                 assert "confirmed" not in run.flow or all(row["_success"] for row in rows), run
         looking = [run for run in self.runs if "confirmed" in run.flow]

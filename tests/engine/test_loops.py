@@ -5,16 +5,12 @@ from collections import Counter
 import pytest
 
 from chainstay.errors import ChainstayError
-from tests.support.flows import CONFIRM, call, called, create, each, flow, ids, sub_flow, value
+from tests.support.flows import CONFIRM, call, called, create, each, flow, ids, loop, sub_flow, value
 from tests.support.history import activities
 from tests.support.project import until
 
 GET = call("get", "get", id="{{ row.id }}")
 SAVE = create("save", "{{ steps.get.result.id }}")
-
-
-def loop(*steps, name="each", over="rows", **fields):
-    return {"id": name, "type": "flow", "for_each": f"{{{{ {over} }}}}", "steps": list(steps), **fields}
 
 
 def twice(ledger):

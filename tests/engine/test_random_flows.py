@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.claude_script import reply, tool_use
-from tests.support.flows import call, called, create, each, flow, sub_flow
+from tests.support.flows import call, create, created, each, flow, loop, sub_flow
 from tests.support.history import reset
 from tests.support.released import FORMAT_1, released
 
 KINDS = ("table", "listed", "filtered", "file", "first_only", "single", "fallback", "sub_flows", "agent")
+LATER_KINDS = ("loop", "nested", "paced", "agents", "chunks")
+JOBS = ("sub_flows", "paced", "loop", "nested", "agents")
 ROWS = [{"id": number} for number in (0, 1, 2, 2, 3)]
 SOURCES = {
     "listed": "steps.list.result.tags | default([])",
@@ -59,12 +61,23 @@ class Block:
         fields = {"continue_on_error": self.lenient, "timeout": 2} | ({"once": f"key {number}"} if self.once else {})
         if self.has_rows:
             fields["for_each"] = f"{{{{ {SOURCES.get(self.kind, 'steps.look.rows')} }}}}"
-        if self.kind == "sub_flows":
-            return [sub_flow(self.id, "inner", input={"id": number}, **fields) | {"timeout": None}]
-        if self.kind == "agent":
+        if self.kind in ("sub_flows", "paced"):
+            fields |= {"timeout": None, "concurrency": 1 if self.kind == "paced" else 8}
+            return [sub_flow(self.id, "inner", input={"id": number}, **fields)]
+        if self.kind in ("loop", "nested"):
+            write = call("write", "create", id=number, note=self.note)
+            write |= {"for_each": "{{ [row] }}"} if self.kind == "nested" else {}
+            return [
+                loop(write, call("check", "get", id=number), name=self.id) | fields | {"timeout": None, "output": {}}
+            ]
+        if self.kind in ("agent", "agents"):
             return [
                 {"id": self.id, "type": "agent", "prompt": f"{number} {self.note}", "connections": ["acme"], **fields}
             ]
+        if self.kind == "chunks":
+            listed = f"[{{% for each in chunk %}}{{{{ each.id | int + {self.base} }}}}{{{{ ',' * (not loop.last) }}}}{{% endfor %}}]"
+            size = 2 + len(self.note) % 2  # An edit regroups the rows.
+            return [call(self.id, "create_many", ids=listed) | fields | {"rows_per_call": size, "into": self.id}]
         write = call(self.id, "create", id=number, note=self.note) | fields
         if self.kind == "fallback":
             spare = create(f"spare_{self.base}", self.base + 1, catches=[self.id], recover=True)
@@ -92,7 +105,7 @@ class Story:
             self.add_block()
 
     def add_block(self):
-        kind, base = self.random.choice(KINDS), 100 * (len(self.blocks) + 1)
+        kind, base = self.random.choice(KINDS if self.plain else KINDS + LATER_KINDS), 100 * (len(self.blocks) + 1)
         once = kind not in ("first_only", "fallback") and self.random.random() < 0.3 and not self.plain
         self.blocks.insert(
             self.random.randint(0, len(self.blocks)), Block(kind, base, once, self.random.random() < 0.7)
@@ -125,8 +138,11 @@ class Story:
         for block in self.blocks:
             if chance() < 0.4:
                 number = block.base + self.random.randrange(4) * block.has_rows
-                self.ledger.fault(**self.random.choice(ways), tool="create", where={"id": number}, times=1)
-            if block.kind == "sub_flows" and chance() < 0.4:
+                which = (
+                    {"tool": "create_many"} if block.kind == "chunks" else {"tool": "create", "where": {"id": number}}
+                )
+                self.ledger.fault(**self.random.choice(ways), **which, times=1)
+            if block.kind in JOBS and chance() < 0.4:
                 self.ledger.fault(refuse="busy", tool="get", where={"id": block.base + self.random.randrange(4)})
 
     async def play(self):
@@ -167,7 +183,7 @@ class Story:
         while record.waiting:
             record = await self.project.decide(run, "skip", id=record.waiting[0].id)
         assert not record.error or record.error.code not in ("internal", "storage"), (self.events, record.error)
-        made, handle = Counter(called(self.ledger, "create")), self.project.runs.get(run)
+        made, handle = Counter(created(self.ledger)), self.project.runs.get(run)
         for block in self.blocks:
             mine = Counter(
                 {number - block.base: count for number, count in made.items() if 0 <= number - block.base < 100}
@@ -186,20 +202,20 @@ class Story:
     async def successes(self, handle, block):
         """The writes that a completed step says were made, less those that it says were skipped."""
         view = await handle.view()
-        if block.kind == "agent":
+        if block.kind in ("agent", "agents"):
             lines = await self.project.audit(handle.id)
             return Counter(
-                0
+                line["arguments"]["id"] - block.base
                 for line in lines
                 if (line["step"], line.get("tool"), line.get("outcome")) == (block.id, "create", "succeeded")
             )
         if not block.has_rows:
             return Counter([0])
         rows = [row for row in await handle.rows_so_far(view, block.id) if row["_success"]]
-        made = Counter(called(self.ledger, "create"))
+        made = Counter(created(self.ledger))
         if block.kind == "first_only":
             return Counter([next((n for n in range(4) if made[block.base + n]), 0)] * bool(rows))
-        if block.kind == "sub_flows":  # Its row holds the result of `check`, and its write may have been skipped.
+        if block.kind in JOBS:  # Its row succeeds even if its write was in doubt, and was skipped.
             skipped = any("skip" in str(event) for event in self.events) or "skip" in str(
                 await self.project.audit(handle.id)
             )

@@ -37,6 +37,16 @@ def called(server, tool):
     return sorted(each["arguments"]["id"] for each in server.calls(tool))
 
 
+def created(server):
+    """The ids of `create` and of `create_many`."""
+    many = [number for each in server.calls("create_many") for number in each["arguments"]["ids"]]
+    return sorted(called(server, "create") + many)
+
+
+def loop(*steps, name="each", over="rows", **fields):
+    return {"id": name, "type": "flow", "for_each": f"{{{{ {over} }}}}", "steps": list(steps), **fields}
+
+
 def create(step, number, **fields):
     return call(step, "create", id=number) | fields
 
