@@ -2,6 +2,7 @@
 
 import asyncio
 
+from cachetools import LRUCache
 from temporalio import activity
 
 from chainstay.clients.claude.reply import Json
@@ -14,10 +15,13 @@ from chainstay.engine.claude.conversation import Conversation, Offer, Opening
 from chainstay.engine.claude.mcp_servers import McpServer, find_servers
 from chainstay.engine.claude.prompts import Prompt, find_account, render_prompt
 from chainstay.flow.model import Flow
+from chainstay.json_values import digest, dumps
 from chainstay.nodes.agent import Agent, FlowTool, Tool
 from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.protocol.batch import Batch, BatchResult, Job
 from chainstay.protocol.conversation import Place
+
+_described: LRUCache[str, list[Json]] = LRUCache(64)
 
 
 @activity.defn(name=Agent.activity)
@@ -58,7 +62,9 @@ async def find_offers(step: ClaudeStep, context: CallContext, servers: list[McpS
 async def opening_of(prompt: Prompt, offers: list[Offer]) -> Opening:
     by_pair = {(offer.source or "", offer.name): offer for offer in offers}
     named = {name: by_pair[pair] for name, pair in api_names(by_pair).items()}
-    return Opening(prompt=prompt, offers=named, tools=await asyncio.to_thread(_describe, named))
+    key = digest(dumps(named))
+    tools = _described.get(key) or _described.setdefault(key, await asyncio.to_thread(_describe, named))
+    return Opening(prompt=prompt, offers=named, tools=tools)
 
 
 def missing_tools(servers: list[McpServer], offers: list[Offer]) -> list[str]:

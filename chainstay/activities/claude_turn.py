@@ -77,9 +77,12 @@ class _WorkerTurn:
         following = self._next(exchange)
         if self._turns.is_answer(exchange):
             output = self._turns.output([*earlier, exchange])
-            following.answer = f"{place.folder}/answer"
             cleaned = context.redacted.without_credentials(output, dumps(output))
-            await context.values.blobs.put(following.answer, dumps(cleaned))
+            if context.entries:
+                following.output = cleaned
+            else:
+                following.answer = f"{place.folder}/answer"
+                await context.values.blobs.put(following.answer, dumps(cleaned))
         else:
             _recent[place.folder] = [*earlier, exchange]
         return {"result": following.model_dump(), "usage": exchange.reply.usage}

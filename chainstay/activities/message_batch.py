@@ -81,8 +81,8 @@ class _Rows:
         async with self._lock:
             while name not in self._openings:
                 journal = context.shared.journal
-                if found := await journal.blobs.load_if_there(f"{journal.folder}/{name}", Opening.from_json):
-                    self._openings[name] = found
+                if found := await journal.blobs.load_if_there(f"{journal.folder}/{name}"):
+                    self._openings[name] = Opening.model_validate(found)
                     continue
                 offers = await agent.find_offers(step, context, servers)
                 for note in agent.missing_tools(servers, offers):

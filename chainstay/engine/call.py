@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from chainstay.connections.policy import Ask
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.engine.batch_context import BatchContext
+from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.runtime import C
 from chainstay.flow.connection import Connection, Connections
@@ -86,16 +87,20 @@ class Call:
 class CallContext:
     """All that a node type may see and use while it makes one call."""
 
-    __slots__ = ("_entry", "_shared", "scope")
+    __slots__ = ("_entry", "_shared", "entries", "scope")
 
-    def __init__(self, shared: BatchContext, entry: Entry, scope: dict[str, Any]) -> None:
+    def __init__(
+        self, shared: BatchContext, entry: Entry, scope: dict[str, Any], entries: InnerEntries | None = None
+    ) -> None:
         self._shared = shared
         self._entry = entry
         self.scope = scope
         """What its templates see."""
+        self.entries = entries
+        """Those of the inline job that the call is, or is inside."""
 
     def with_scope(self, scope: dict[str, Any]) -> "CallContext":
-        return CallContext(self._shared, self._entry, scope)
+        return CallContext(self._shared, self._entry, scope, self.entries)
 
     # Templates
 

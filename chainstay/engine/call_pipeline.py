@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 _OUTCOME = ("state", "value", "rest", "apart", "stored", "notations", "error", "remembered")
 _OUTSIDE_THE_ROW = ("auth", "connection", "blocked", "unknown_tool", "invalid_flow")
 _DAMAGED = "Its entry in the blob store is damaged, so it is not known whether this write was sent."
-RunInline = Callable[[TableRow, Job, CallContext], Awaitable[bool]]
+RunInline = Callable[[TableRow, Call, CallContext], Awaitable[tuple[Job, bool]]]
 
 
 class CallPipeline:
@@ -191,7 +191,7 @@ class CallPipeline:
             if not isinstance(error, ChainstayError):
                 log.exception("Unexpected failure in step %s", self._step.id)
             for place, (entry, attempts) in enumerate(tried):
-                if entry.get("inline") and "at" in entry:  # It had begun, and its calls cannot be looked at now.
+                if entry.get("inline") and "at" in entry:  # It has begun, and its calls cannot be looked at now.
                     entry["write"] = True
                 await self.rules.failed(entry, chunks.share_of(error, place), attempts + 1)
             changed = True
@@ -271,7 +271,7 @@ class CallPipeline:
         scope = {**seen, "run": {**seen["run"], "call_key": key}}
         if row.item is not MISSING:
             scope |= {"row": row.item, "chunk": [row.item]} if self._in_chunks else {"row": row.item}
-        return CallContext(self._shared, row.entry, self._shared.redacted.watched(scope))
+        return CallContext(self._shared, row.entry, self._shared.redacted.watched(scope), row.inside)
 
     async def _send_once(self, row: TableRow, call: Call, context: CallContext) -> bool | None:
         """Sends the call, unless another with its `once` key has succeeded or is under way."""
@@ -360,17 +360,17 @@ class CallPipeline:
         entry["attempts"] = entry.get("attempts", 0) + (not goes_on)
         entry.pop("due", None)
         entry.setdefault("at", time.time())
-        job = await call.send()
+        job = None if context.is_inline else await call.send()
         move(entry, "delegate")
         entry.update({"job": True, "resumable": call.resumable})
-        if not context.is_inline:
+        if job:
             inside = context.job_run if "shared" in entry else None
             place = {"key": entry["key"], "page": row.page, "index": entry["i"], "run": inside}
             self.jobs.append(job.model_copy(update=place))
             return True
         if shares or not goes_on:
             self._record(row)
-        cancelled = await self._run_inline(row, job, context)
+        job, cancelled = await self._run_inline(row, call, context)
         if job.outcome:
             await self.end_job(row, job)
         if cancelled:

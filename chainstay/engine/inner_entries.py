@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, cast
 
 from cachetools import LRUCache
 
 from chainstay.engine.write_ledger import Written, written
+from chainstay.protocol.record import Usage, add_counts
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import Entry
 from chainstay.storage.journal import Journal, JournalPage, seal_page
@@ -44,6 +47,14 @@ class InnerEntries:
             entry["torn"] = True
         return entry
 
+    def latest(self, unit: str) -> Entry | None:
+        return self.own.get(unit) or (self.earlier[unit][1] if unit in self.earlier else None)
+
+    def keep(self, unit: str, **fields: Any) -> None:
+        """Enters something that the job must find again, and that is no call: a timer, or a piece of a conversation."""
+        self.own[unit] = cast(Entry, {"i": self.index, "state": "ok", "unit": unit, **fields})
+        self.record(self.own[unit])
+
     def record(self, entry: Entry) -> None:
         self.journal.add(self.page, entry)
 
@@ -52,6 +63,17 @@ class InnerEntries:
         start = f"{unit}/"
         earlier = (entry for name, (_, entry) in self.earlier.items() if name not in self.own)
         return (each for each in (*self.own.values(), *earlier) if f"{each['unit']}/".startswith(start))
+
+    def calls(self) -> list[Entry]:
+        """The latest entry of each call, in the order in which they began."""
+        latest = {unit: entry for unit, (_, entry) in self.earlier.items()} | self.own
+        return [entry for entry in latest.values() if "of" in entry]
+
+    def usage(self, unit: str) -> Usage:
+        """What the calls inside it have used in this generation. A job's entry only adds up the entries in it."""
+        own = (each for name, each in self.own.items() if "usage" in each and name.startswith(f"{unit}/"))
+        counted = (each for each in own if not (each.get("kept") or (each.get("inline") and "shared" not in each)))
+        return reduce(add_counts, (each["usage"] for each in counted), {})
 
     def has_write(self, unit: str) -> bool:
         return any(written(entry) is not Written.NO for entry in self.under(unit))

@@ -1,5 +1,7 @@
 """What the workflow and the activities of an agent's loop tell each other. The conversation itself is in blobs."""
 
+from typing import Any
+
 from chainstay.protocol.record import Message
 
 PLACE = "conversation"
@@ -38,3 +40,5 @@ class Next(Message):
     """For each of those parts, its tool and connection, as history shows them."""
     answer: str | None = None
     """The blob that holds the step's output."""
+    output: dict[str, Any] | None = None
+    """In its place for an inline job, which has no history to keep small."""

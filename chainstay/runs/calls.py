@@ -6,7 +6,9 @@ from typing import Any
 from cachetools import TTLCache
 
 from chainstay.clients.claude.messages import calls_of, text_of
-from chainstay.engine.claude.conversation import Exchange, Opening
+from chainstay.engine.claude.conversation import Opening, read_exchanges, read_opening
+from chainstay.engine.claude.conversation_store import InBlobs, InEntries
+from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.runtime import Runtime
 from chainstay.flow.step import CallStep
 from chainstay.nodes.sub_flow import SubFlow
@@ -90,24 +92,26 @@ async def rounds_of(runtime: Runtime, calls: StepCalls, entry: Entry, first: int
 
 
 async def conversation_of(
-    runtime: Runtime, calls: StepCalls, entry: Entry, first: int | None, limit: int
+    runtime: Runtime, calls: StepCalls, entry: Entry, inner: InnerEntries | None, first: int | None, limit: int
 ) -> Conversation | None:
     """`limit` turns from turn `first`, counted from 0; by default the last. None if the worker ran no tools for it."""
     if not (calls.step.spends_tokens and entry.get("job")):
         return None
     blobs, (run, name) = runtime.blobs, _job(calls, entry)
     base = f"{run.journal}/conversations/{name}"
-    folder = (await blobs.find(f"{base}/bound") or b"").decode()
+    store = InEntries(inner, runtime.values(run)) if inner else InBlobs(blobs)
+    folder = await store.find(f"{base}/bound")
     if not folder:  # Each prompt that the call has had, through its retries, has a conversation.
-        openings = [(written, key) async for key, _, written in blobs.walk(base) if key.endswith("/opening")]
-        if not openings:
+        if inner:
+            keys = [f"{base}/{unit.partition('/')[2]}" for unit in (*inner.earlier, *inner.own) if unit[0] == "#"]
+        else:
+            keys = [key for _, key in sorted([(written, key) async for key, _, written in blobs.walk(base)])]
+        if not (openings := [key for key in keys if key.endswith("/opening")]):
             return None
-        folder = max(openings)[1].removesuffix("/opening")
-    opening = await blobs.load(f"{folder}/opening", Opening.model_validate_json)
-    names = await blobs.names(f"{folder}/turns")
-    first = max(0, len(names) - limit) if first is None else first
-    keys = [f"{folder}/turns/{each}" for each in names[first : first + limit + 1]]
-    exchanges = await blobs.load_all(keys, Exchange.model_validate_json)
+        folder = openings[-1].removesuffix("/opening")
+    opening, length = await read_opening(store, blobs, folder), await store.count(f"{folder}/turns")
+    first = max(0, length - limit) if first is None else first
+    exchanges = await read_exchanges(store, folder, first, min(first + limit + 1, length))
     offers = {name: (each.source, each.name) for name, each in opening.offers.items()}
     turns = []
     for at, exchange in enumerate(exchanges[:limit]):
@@ -116,7 +120,7 @@ async def conversation_of(
         for call in () if heard else asked:
             del call["result"], call["is_error"]
         turns.append(Turn(first + at + 1, text_of(exchange.message["content"]), exchange.reply.usage, asked))
-    return Conversation(opening, len(names), turns)
+    return Conversation(opening, length, turns)
 
 
 async def streamed_text(runtime: Runtime, run: Run, step: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from cachetools import LRUCache
 
+from chainstay.engine.inner_entries import InnerEntries
 from chainstay.flow import rows
 from chainstay.flow.step import CallStep
 from chainstay.json_values import as_text, dumps
@@ -189,9 +190,9 @@ class StepRows(TableRows):
         _done.update(known)
         return {page: known[key] for page, key in keys.items()}
 
-    async def inside(self, entry: Entry) -> list[Entry]:
+    async def inside(self, entry: Entry) -> InnerEntries | None:
         if not entry.get("inline"):
-            return []
+            return None
         folder = page_folder(self._folder, bisect_right(self.table.starts, entry["i"]) - 1)
         return await inner_entries(self._blobs, self._calls, entry, await read_page(self._blobs, folder))
 
@@ -200,7 +201,7 @@ class StepRows(TableRows):
         judged = [self._judged(journal.entry(index)) for index in range(start, self.table.starts[page + 1])]
         for row in judged:
             if row.outcome == "running" and row.entry and row.entry.get("inline"):
-                row.inner = await inner_entries(self._blobs, self._calls, row.entry, journal)
+                row.inner = (await inner_entries(self._blobs, self._calls, row.entry, journal)).calls()
                 row.outcome = (
                     "waiting" if any(_OUTCOME_OF[each["state"]] == "waiting" for each in row.inner) else "running"
                 )

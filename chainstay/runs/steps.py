@@ -4,17 +4,18 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from chainstay.engine.definitions import RecordedFlow
-from chainstay.engine.inner_entries import KEYS_UNIT
+from chainstay.engine.inner_entries import KEYS_UNIT, InnerEntries
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.step import CallStep, Step
+from chainstay.protocol.batch import JournalMark
 from chainstay.protocol.messages import Run, Value
 from chainstay.protocol.record import StepRecord
 from chainstay.protocol.state import catcher_unit
 from chainstay.storage import result_pages
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import Entry
-from chainstay.storage.journal import JournalPage, generation_folder, page_folder, read_page
+from chainstay.storage.journal import Journal, JournalPage, generation_folder, page_folder, read_page
 from chainstay.storage.values import Table
 
 
@@ -75,18 +76,20 @@ async def single_entry(runtime: Runtime, folder: str) -> Entry | None:
     return (await read_page(runtime.blobs, page_folder(folder, 0))).entries.get(0)
 
 
-async def inner_entries(blobs: Blobs, calls: StepCalls, entry: Entry, page: JournalPage) -> list[Entry]:
-    """The calls inside a row's inline job, in order. For one that a retry kept, they are where they were made."""
+async def inner_entries(blobs: Blobs, calls: StepCalls, entry: Entry, page: JournalPage) -> InnerEntries:
+    """What lies inside a row's inline job, through all its attempts."""
+    journal = Journal(blobs, calls.folder, {}, JournalMark(), None)  # Nothing is added to it.
+    found = InnerEntries(journal, 0, entry["i"], page.inner.get(entry["i"], {}))
     if "shared" in entry:
         run = calls.run.model_copy(update={"journal": entry["shared"][0]})
-        page = await read_page(blobs, page_folder(generation_folder(run, KEYS_UNIT, entry["shared"][1]), 0))
-        return [each for each in page.every_entry() if each["of"][1]]
-    found, earlier = page.inner.get(entry["i"]), list(entry.get("earlier", ()))
-    while not found and earlier:
-        generation, number, index = earlier.pop()
-        page = await read_page(blobs, page_folder(generation_folder(calls.run, calls.unit, generation), number))
-        found = page.inner.get(index)
-    return [each for each in (found or {}).values() if each["of"][1]]
+        for generation in range(entry["shared"][1] + 1):
+            old = await read_page(blobs, page_folder(generation_folder(run, KEYS_UNIT, generation), 0))
+            for index in old.inner:
+                found.add_earlier(generation, old, index)
+    for generation, number, index in entry.get("earlier", ()):
+        folder = page_folder(generation_folder(calls.run, calls.unit, generation), number)
+        found.add_earlier(generation, await read_page(blobs, folder), index)
+    return found
 
 
 async def step_output(runtime: Runtime, run: Run, name: str, record: StepRecord) -> Value:

@@ -95,7 +95,7 @@ async def waiting_rows(
     name = wait.step
     if inner := wait.table:
         waiter, name = waiter.model_copy(update=inner.model_dump(exclude={"unit", "step"})), inner.step
-    async for calls in calls_by_generation(runs.runtime, waiter, name, inner and inner.unit):
+    async for calls in calls_by_generation(runs.runtime, waiter, name, inner.unit if inner else None):
         if calls.source is not None:
             page = await StepRows(runs.runtime.blobs, calls, ended=False).page(wanted, first, limit, patience)
         if page.rows or page.following or calls.generation < waiter.generation:
@@ -103,7 +103,7 @@ async def waiting_rows(
     found = [
         replace(row, entry=entry)
         for row in page.rows
-        for entry in row.inner or [row.entry]
+        for entry in (row.entry, *row.inner)
         if entry and entry.get("wait") == wait.id
     ]
     return RowPage(found, page.following)

@@ -191,7 +191,7 @@ class Journal:
 
     def add(self, page: int, entry: Entry) -> None:
         self.has_added = True
-        only_read = entry.get("write") is False and not entry.get("job")
+        only_read = entry.get("write") is False and not entry.get("job") and "unit" not in entry
         self._pending.setdefault(page, []).append((dumps(entry), not only_read, entry["state"] == "ok"))
 
     async def flush(self) -> None:

@@ -26,8 +26,8 @@ async def run_agent(driver: Driver, unit: Unit, job: Job) -> Outcome:
         if turn.error:
             return ending.model_copy(update={"error": turn.error})
         following = Next(**turn.value.data["result"])
-        if following.answer:
-            return ending.model_copy(update={"value": Value(blob=following.answer)})
+        if following.answer or following.output:
+            return ending.model_copy(update={"value": Value(blob=following.answer, data=following.output)})
 
         outcomes = await _call_tools(driver, unit, key, place, following)
         ending.wrote = place.wrote or any(each.wrote for each in outcomes.values())

@@ -75,7 +75,8 @@ class Block:
                 {"id": self.id, "type": "agent", "prompt": f"{number} {self.note}", "connections": ["acme"], **fields}
             ]
         if self.kind == "chunks":
-            listed = f"[{{% for each in chunk %}}{{{{ each.id | int + {self.base} }}}}{{{{ ',' * (not loop.last) }}}}{{% endfor %}}]"
+            listed = "[{% for each in chunk %}{{ ',' * (not loop.first) }}{{ each.id | int + BASE }}{% endfor %}]"
+            listed = listed.replace("BASE", str(self.base))
             size = 2 + len(self.note) % 2  # An edit regroups the rows.
             return [call(self.id, "create_many", ids=listed) | fields | {"rows_per_call": size, "into": self.id}]
         write = call(self.id, "create", id=number, note=self.note) | fields

@@ -1,19 +1,23 @@
-"""A conversation with Claude, in the blob store: its opening, and then one exchange for each reply.
+"""A conversation with Claude, as it is stored: its opening, and then one exchange for each reply.
 
 An exchange is written once and never changed, so history holds only the conversation's place, a stalled worker
 cannot fork it, and `retry` carries on after the last reply.
 """
 
 from functools import reduce
-from typing import Any, Self
+from typing import Any
+
+from cachetools import LRUCache
 
 from chainstay.clients.claude.messages import calls_of, sendable, text_of
 from chainstay.clients.claude.prices import cost_counts
 from chainstay.clients.claude.reply import Json, Reply
 from chainstay.engine.call import CallContext
+from chainstay.engine.claude.conversation_store import ConversationStore, InBlobs, InEntries
 from chainstay.engine.claude.prompts import Prompt
-from chainstay.json_values import digest, dumps, loads
+from chainstay.json_values import digest, dumps
 from chainstay.protocol.record import Message, Usage, add_counts, usage_and_cost
+from chainstay.storage.blobs import Blobs, MissingBlobError
 
 PROMPT_DIFFERS = "Tools may have written already, so the conversation went on from its first prompt, which now differs."
 
@@ -33,23 +37,21 @@ class Offer(Message):
         return f"own:{self.name}" if self.source is None else f"mcp:{seen_as}"
 
 
-class _Stored(Message):
-    @classmethod
-    def from_json(cls, content: bytes) -> Self:
-        """Pydantic's own parser would round a long number."""
-        return cls.model_validate(loads(content))
+class Toolset(Message):
+    """The tools of a conversation. Thinking is signed against them, so they never change."""
 
-
-class Opening(_Stored):
-    """How a conversation begins."""
-
-    prompt: Prompt
     offers: dict[str, Offer] = {}
-    """By the name that Claude sees. Thinking is signed against the tools, so they never change."""
+    """By the name that Claude sees."""
     tools: list[Json] = []
 
 
-class Exchange(_Stored):
+class Opening(Toolset):
+    """How a conversation begins."""
+
+    prompt: Prompt
+
+
+class Exchange(Message):
     """One reply of Claude's, and what it was a reply to."""
 
     said: list[Json] = []
@@ -76,64 +78,97 @@ class Exchange(_Stored):
         return [block for block in self.message["content"] if block["type"] == "tool_use"]
 
 
+_toolsets: LRUCache[str, Toolset] = LRUCache(64)
+
+
 class Conversation:
-    """The blobs of one conversation."""
+    """The pieces of one conversation."""
 
     def __init__(self, context: CallContext, folder: str) -> None:
         self.folder = folder
-        self._blobs = context.values.blobs
-        self._redacted = context.redacted
+        self._context = context
+        self._store = _store_for(context)
 
     @classmethod
     async def of(cls, context: CallContext, call: str, prompt: Prompt) -> "Conversation":
         """The conversation that a call has about this prompt, unless it is bound to an earlier one."""
         base = f"{context.job_run.journal}/conversations/{call}"
         own = f"{base}/{digest(dumps(prompt))[:16]}"
-        bound = await context.values.blobs.load_if_there(f"{base}/bound", _folder_name)
+        bound = await _store_for(context).find(f"{base}/bound")
         if bound and bound != own:
             prompt.notes.append(PROMPT_DIFFERS)
         return cls(context, bound or own)
 
     async def bind(self) -> None:
         """Comes before a write. Starting over with a changed prompt would repeat it."""
-        await self._blobs.put(f"{self.folder.rpartition('/')[0]}/bound", self.folder.encode())
+        await self._store.create(f"{self.folder.rpartition('/')[0]}/bound", self.folder)
 
     async def begin(self, opening: Opening) -> None:
-        await self._blobs.create(f"{self.folder}/opening", self._cleaned(opening))
+        stored = self._cleaned(opening.model_dump(exclude={"offers", "tools"} if self._context.entries else None))
+        if self._context.entries:
+            stored["toolset"] = await self._share(opening)
+        await self._store.create(f"{self.folder}/opening", stored)
 
     async def opening(self) -> Opening:
-        return await self._blobs.load(f"{self.folder}/opening", Opening.from_json)
+        return await read_opening(self._store, self._context.values.blobs, self.folder)
 
     async def length(self) -> int:
-        return len(await self._blobs.names(f"{self.folder}/turns"))
+        return await self._store.count(f"{self.folder}/turns")
 
     async def exchanges(self, start: int, stop: int) -> list[Exchange]:
-        return await self._blobs.load_all([self._key(turn) for turn in range(start, stop)], Exchange.from_json)
+        return await read_exchanges(self._store, self.folder, start, stop)
 
     async def find(self, turn: int) -> Exchange | None:
-        return await self._blobs.load_if_there(self._key(turn), Exchange.from_json)
+        found = await self._store.find(_turn_key(self.folder, turn))
+        return None if found is None else Exchange.model_validate(found)
 
     async def append(self, turn: int, exchange: Exchange, *, writes: bool) -> Exchange:
         """Gives the exchange that stands, which is another attempt's if that was first."""
-        content = self._cleaned(exchange)
+        stored = self._cleaned(exchange.model_dump())
         if writes:
             await self.bind()
-        if await self._blobs.create(self._key(turn), content):
-            return Exchange.from_json(content)
-        return await self._blobs.load(self._key(turn), Exchange.from_json)
+        if await self._store.create(_turn_key(self.folder, turn), stored):
+            return Exchange.model_validate(stored)
+        return (await self.exchanges(turn, turn + 1))[0]
 
-    def _key(self, turn: int) -> str:
-        return f"{self.folder}/turns/{turn:07}"
+    async def _share(self, opening: Opening) -> str:
+        """The rows of a table are mostly offered the same tools, which are stored once."""
+        top, toolset = self._context.shared.top, {"offers": opening.offers, "tools": opening.tools}
+        key = f"{self._context.job_run.journal}/toolset-{digest(dumps(toolset))}"
+        if key not in top.stored:
+            await top.runtime.blobs.put(key, dumps(self._cleaned(opening.model_dump(include=set(toolset)))))
+            top.stored.add(key)
+        return key
 
-    def _cleaned(self, message: Message) -> bytes:
-        content = dumps(message.model_dump())
-        return dumps(self._redacted.without_credentials(loads(content), content))
+    def _cleaned(self, value: dict[str, Any]) -> dict[str, Any]:
+        return self._context.redacted.without_credentials(value, dumps(value))  # type: ignore[no-any-return]
 
 
-def _folder_name(content: bytes) -> str:
-    if not content:
-        raise ValueError("empty")
-    return content.decode()
+def _store_for(context: CallContext) -> ConversationStore:
+    return InEntries(context.entries, context.values) if context.entries else InBlobs(context.values.blobs)
+
+
+async def read_opening(store: ConversationStore, blobs: Blobs, folder: str) -> Opening:
+    stored = await _needed(store, f"{folder}/opening")
+    opening = Opening.model_validate(stored)
+    if key := stored.get("toolset"):
+        toolset = _toolsets.get(key) or _toolsets.setdefault(key, Toolset.model_validate(await blobs.load(key)))
+        opening.offers, opening.tools = toolset.offers, toolset.tools
+    return opening
+
+
+async def read_exchanges(store: ConversationStore, folder: str, start: int, stop: int) -> list[Exchange]:
+    return [Exchange.model_validate(await _needed(store, _turn_key(folder, turn))) for turn in range(start, stop)]
+
+
+async def _needed(store: ConversationStore, key: str) -> Any:
+    if (found := await store.find(key)) is None:
+        raise MissingBlobError(f"{key} is not in the blob store. Restore the newest copy of the store.")
+    return found
+
+
+def _turn_key(folder: str, turn: int) -> str:
+    return f"{folder}/turns/{turn:07}"
 
 
 def later_messages(exchanges: list[Exchange], said: list[Json]) -> list[Json]:

@@ -9,7 +9,7 @@ from typing import Any
 from chainstay.clients.workflow_ids import child_id
 from chainstay.engine import queries
 from chainstay.engine.batch_context import HEAVY, BatchContext
-from chainstay.engine.call import CallContext, Prepare
+from chainstay.engine.call import Call, CallContext, Prepare
 from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.first_state import TUNING, plan_of
 from chainstay.engine.inline.row_run import RowRun
@@ -48,21 +48,24 @@ class InlineJobs:
         self._earlier = EarlierPages(shared.runtime.blobs)
         self._steps: dict[str, InnerSteps] = {}
 
-    async def run(self, row: TableRow, job: Job, context: CallContext) -> bool:
-        """Sets the job's outcome, or else what the row is `parked` for. Says whether it was cancelled meanwhile."""
-        entry, shared = row.entry, self._shared
+    async def run(self, row: TableRow, call: Call, context: CallContext) -> tuple[Job, bool]:
+        """Gives the job, with no outcome if the row is now `parked`, and whether it was cancelled meanwhile."""
+        shared, has_key = self._shared, "shared" in row.entry
         await shared.top.redacted.load()
+        if has_key:
+            await shared.journal.commit()  # A retry must find the key's journal before anything is sent from it.
+            entries = context.entries = await self._entries_of_key(row, context)
+        else:
+            entries = context.entries = row.inside or await self._entries_in_page(row)
+        job = await call.send()
         name = job.data["flow"] if job.kind == "flow" else shared.batch.run.flow
-        if "shared" not in entry:
-            entries = row.inside or await self._entries_in_page(row)
+        if not has_key:
             if name not in self._steps:
-                self._steps[name] = await self._inner_steps(job, name, context, shared.journal)
-            return await self._walk(row, job, context, self._steps[name], entries)
-        await shared.journal.commit()  # A retry must find the key's journal before anything is sent from it.
-        entries = await self._entries_of_key(row, context)
+                self._steps[name] = await self._inner_steps(job, name, context, entries.journal)
+            return job, await self._walk(row, job, context, self._steps[name], entries)
         steps = await self._inner_steps(job, name, context, entries.journal)
         try:
-            return await self._walk(row, job, context, steps, entries)
+            return job, await self._walk(row, job, context, steps, entries)
         finally:
             await entries.journal.flush()
             await shared.top.flush_inside()
@@ -90,8 +93,8 @@ class InlineJobs:
             timer.cancel()
             run.parked.due = min(run.parked.due or float("inf"), entry["at"] + limit)  # type: ignore[operator]
         job.outcome = work.result() or (Outcome(error=run.failure) if run.failure else None)
-        if run.state.usage:
-            entry["usage"] = run.state.usage
+        if usage := entries.usage(path):
+            entry["usage"] = usage
         if run.interrupt and not cancelled:
             raise run.interrupt
         if job.outcome:

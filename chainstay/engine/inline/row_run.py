@@ -61,11 +61,9 @@ class RowRun(FlowRun):
             return
         entries, name = self._entries, f"{self._path}/{key}#timer"
         if name not in entries.own:
-            timer = entries.own[name] = entries.new(name, self.state.run.flow, "")
             # A retry polls again, and so waits between the rounds again. It does not repeat a step's delay.
-            known = entries.earlier.get(name) if key.endswith(("/before", "/after")) else None
-            timer.update({"state": "ok", "write": False, "due": known[1]["due"] if known else self.now() + seconds})
-            entries.record(timer)
+            known = entries.latest(name) if key.endswith(("/before", "/after")) else None
+            entries.keep(name, due=known["due"] if known else self.now() + seconds)
         await self._rest(entries.own[name]["due"])
 
     async def local(self, name: str, message: Query, result: type[T], summary: str | None = None) -> T:
@@ -104,7 +102,10 @@ class RowRun(FlowRun):
                 await step.pipeline.cancel_task(row)
             if entry["state"] not in SETTLED:
                 await self._wait_for(row, step)
-        return outcome_of(entry, step.pipeline.gate.preview)
+        outcome = outcome_of(entry, step.pipeline.gate.preview)
+        if unit.part == "turn" and outcome.value.blob:  # The agent's loop reads it, and the last has the whole answer.
+            outcome.value = Value(data=await step.shared.values.unpack(outcome.value))
+        return outcome
 
     async def _entry(self, step: InnerStep, name: str) -> Entry:
         entries = self._entries
@@ -158,7 +159,7 @@ class RowRun(FlowRun):
         if result and (outcome := result.outcome):
             error = {"error": outcome.error.model_dump(include={"code", "message"})} if outcome.error else {}
             entry.update({"state": "failed" if error else "ok", "write": entry["write"] or outcome.wrote, **error})  # type: ignore[typeddict-item]
-            entry["table"] = {"outcome": outcome.model_dump(exclude_defaults=True)}
+            entry.update({"table": {"outcome": outcome.model_dump(exclude_defaults=True)}, "usage": outcome.usage})
             entries.record(entry)
             if outcome.preview:
                 waits.merge_previews(self._top.inner_preview, outcome.preview)

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.runtime import Runtime
 from chainstay.flow.step import Step
 from chainstay.protocol.messages import Launch, Run, Value
@@ -136,9 +137,7 @@ async def _step(request: Request, view: View, run: Run, name: str) -> Part:
         rows = StepRows(runtime.blobs, calls, ended=record.status not in ("running", "waiting"))
         part = await _with_table(request, view, part, rows)
         if part.row and part.row.entry:
-            part.call = await _call(request, calls, part.row.entry)
-            inner = [] if part.call.conversation else (await rows.inside(part.row.entry))[:_STEPS]
-            part.call.steps = [await _exchange(runtime, run, each, packed=True) for each in inner]
+            part.call = await _call(request, calls, part.row.entry, await rows.inside(part.row.entry))
     elif calls and calls.entry:
         part.call = await _call(request, calls, calls.entry)
         part.call.attempts = await _every_attempt(runtime, run, name)
@@ -180,7 +179,7 @@ async def _grid(request: Request, record: Record, rows: TableRows, step: StepRec
     )
 
 
-async def _call(request: Request, calls: StepCalls, entry: Entry) -> Call:
+async def _call(request: Request, calls: StepCalls, entry: Entry, inner: InnerEntries | None = None) -> Call:
     runtime, given = console_of(request).runs.runtime, request.query_params
     call = await _exchange(runtime, calls.run, entry, packed=calls.source is None)
     call.attempts = [(calls.generation, each) for each in inside.attempts_of(entry)]
@@ -189,7 +188,10 @@ async def _call(request: Request, calls: StepCalls, entry: Entry) -> Call:
     first = max(number(given, "turn", 1) - 1, 0)
     for count, each in enumerate(await inside.rounds_of(runtime, calls, entry, first, _TURNS), first + 1):
         call.rounds.append((count, await _exchange(runtime, calls.run, each, packed=True)))
-    call.conversation = await inside.conversation_of(runtime, calls, entry, first if "turn" in given else None, _TURNS)
+    turn = first if "turn" in given else None
+    call.conversation = await inside.conversation_of(runtime, calls, entry, inner, turn, _TURNS)
+    if inner and not call.conversation:
+        call.steps = [await _exchange(runtime, calls.run, each, packed=True) for each in inner.calls()[:_STEPS]]
     return call
 
 
