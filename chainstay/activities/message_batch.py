@@ -20,7 +20,7 @@ from chainstay.engine.claude.mcp_servers import find_servers
 from chainstay.engine.claude.prompts import Prompt, cleared, find_account, render_prompt
 from chainstay.engine.claude.turns import Turns
 from chainstay.errors import ChainstayError, suggest
-from chainstay.json_values import digest, dumps
+from chainstay.json_values import digest, dumps, loads
 from chainstay.nodes.base.claude_step import ClaudeStep, ToolCall
 from chainstay.nodes.mcp_message import McpMessage
 from chainstay.protocol.batch import Batch, BatchResult
@@ -81,8 +81,8 @@ class _Rows:
         async with self._lock:
             while name not in self._openings:
                 journal = context.shared.journal
-                if found := await journal.blobs.load_if_there(f"{journal.folder}/{name}"):
-                    self._openings[name] = Opening.model_validate(found)
+                if found := await journal.blobs.find(f"{journal.folder}/{name}"):
+                    self._openings[name] = Opening.model_validate(loads(found))
                     continue
                 offers = await agent.find_offers(step, context, servers)
                 for note in agent.missing_tools(servers, offers):

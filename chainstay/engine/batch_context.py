@@ -156,7 +156,7 @@ class BatchContext:
 
     async def queued(self) -> None:
         """Called now and then by a call that waits behind other runs' calls."""
-        self.runtime.admission.note_queued(self.journal.folder)
+        self.runtime.admission.note_queued(self.top.journal.folder)
         await self.idle(0)
 
     async def flush(self) -> None:

@@ -79,7 +79,7 @@ class BatchPass:
             self._single_outcome(scheduler) if source is None else await self._table_outcome(scheduler, source, preview)
         )
         result = BatchResult(outcome=outcome) if outcome else self._unfinished(scheduler)
-        if source is None and self._pipeline.quick is not None and result.quick is None and not result.jobs:
+        if source is None and self._pipeline.dispatch.quick is not None and result.quick is None and not result.jobs:
             result.quick = self._was_quick(outcome, time.process_time() - busy)
         return result
 
@@ -152,7 +152,11 @@ class BatchPass:
         stopped = scheduler.halt or (scheduler.failure and not self._step.continue_on_error) or cancelled
         if scheduler.tasks and not cancelled:
             return None
-        if self._pipeline.jobs or shared.batch.busy or not (stopped or len(scheduler.done) == len(source.pages)):
+        if (
+            self._pipeline.dispatch.jobs
+            or shared.batch.busy
+            or not (stopped or len(scheduler.done) == len(source.pages))
+        ):
             return None
         done = [scheduler.done[number] for number in sorted(scheduler.done)]
         diverted = sum((rows.Diverted(dict(page.diverted)) for page in done), rows.Diverted())
@@ -186,7 +190,7 @@ class BatchPass:
     def _unfinished(self, scheduler: RowScheduler) -> BatchResult:
         """A person is asked only after a whole pass, so that the request covers every row that it will."""
         result = scheduler.interrupted or BatchResult()
-        result.jobs = self._pipeline.jobs
+        result.jobs = self._pipeline.dispatch.jobs
         if self._shared.table and (result.jobs or self._shared.batch.busy or scheduler.listening):
             result.progress = {name: self._shared.progress[name] for name in ("phase", "total", "done", "failed")}
         if not (scheduler.cut_short or result.jobs or self._shared.batch.busy):
@@ -204,7 +208,7 @@ class BatchPass:
         """Time spent on other work is not the call's, or load would push every call onto the costlier path."""
         shared = self._shared
         answered = outcome is not None and outcome.error is None and outcome.seconds < _QUICK + min(busy, _MOST_EXCUSED)
-        quick = bool(answered and self._pipeline.quick and not shared.batch.part)
+        quick = bool(answered and self._pipeline.dispatch.quick and not shared.batch.part)
         (shared.recorded.quick.add if quick else shared.recorded.quick.discard)(shared.batch.step)
         return quick
 

@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
-from chainstay.engine import answers, chunks, waits
+from chainstay.engine import chunks, waits
 from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call, CallContext, Prepare
 from chainstay.engine.confirm import confirm
+from chainstay.engine.dispatch import Dispatch, RunInline
 from chainstay.engine.gate import Gate
-from chainstay.engine.job_placement import Placement
 from chainstay.engine.kept_calls import KeptCalls
 from chainstay.engine.once import OnceKeys, OtherSystemError
 from chainstay.engine.resend_rules import ResendRules
@@ -25,8 +24,6 @@ from chainstay.errors import (
     NoEventYetError,
     NoReplyYetError,
     QuestionError,
-    TaskRequiredError,
-    TaskStartedError,
     TransientError,
     UnprovenError,
 )
@@ -44,15 +41,12 @@ log = logging.getLogger(__name__)
 _OUTCOME = ("state", "value", "rest", "apart", "stored", "notations", "error", "remembered")
 _OUTSIDE_THE_ROW = ("auth", "connection", "blocked", "unknown_tool", "invalid_flow")
 _DAMAGED = "Its entry in the blob store is damaged, so it is not known whether this write was sent."
-RunInline = Callable[[TableRow, Call, CallContext], Awaitable[tuple[Job, bool]]]
 
 
 class CallPipeline:
     """Takes each call of one batch as far as one attempt can."""
 
     def __init__(self, shared: BatchContext, prepare: Prepare, run_inline: RunInline) -> None:
-        self._run_inline = run_inline
-        self._placement = Placement(shared)
         self._shared = shared
         self._batch = shared.batch
         self._step = shared.step
@@ -60,16 +54,13 @@ class CallPipeline:
         self._prepare = prepare
         self._keys = digest(shared.journal.folder.encode())[:16]
         self._once = OnceKeys(shared)
-        self._keys_in_use: set[str] = set()
         self._sender = Sender(shared, self._once)
         self.rules = ResendRules(shared, self._once)
         self._kept = KeptCalls(shared, self.rules, self._once)
         self._in_chunks = bool(shared.table and self._calls and self._calls.rows_per_call)
         self._tasks = Tasks(shared, prepare, self._sender, self.rules, self._once)
         self.gate = Gate(shared)
-        self.jobs: list[Job] = []
-        self.quick: bool | None = None
-        """Whether its calls are of a kind that a local activity could make."""
+        self.dispatch = Dispatch(shared, self._sender, self.rules, self._once, self._tasks, run_inline)
 
     async def advance(self, row: TableRow, *, checking: bool = False) -> None:
         """With `checking` it stops short of sending. So it does under `rows_per_call`, leaving the row `ready`."""
@@ -102,7 +93,7 @@ class CallPipeline:
             due = max(row.entry.get("due", 0) for row in rows)
             for row in rows:
                 row.ready = False
-                self._keys_in_use.discard(row.entry.get("once", ""))
+                self.dispatch.free_key(row)
                 self._once.detach(row.entry)
                 if "due" in row.entry:  # So that they back off together.
                     row.entry["due"] = due
@@ -126,17 +117,7 @@ class CallPipeline:
         self._record(row)
 
     async def end_job(self, row: TableRow, job: Job) -> None:
-        entry = row.entry
-        await self.rules.job_ended(entry, job)
-        if job.outcome and entry["state"] == "job":
-            output, context = await self._shared.values.unpack(job.outcome.value), self._context(row)
-            try:
-                if self._calls and not self._calls.repeat:  # Each round has been judged already.
-                    await answers.check_answer(self._step, None, output, context)
-                await self.rules.succeeded(entry, output)
-            except ChainstayError as error:
-                await self.rules.failed(entry, error, entry["attempts"])
-        self._record(row)
+        await self.dispatch.end_job(row, job, self._context(row))
 
     async def request_of(self, item: Any) -> tuple[str, bool] | None:
         """The digest of what a row would send now, and whether that may write. None if it would send nothing."""
@@ -234,12 +215,12 @@ class CallPipeline:
         if checking:
             return False
         if self._in_chunks:
-            row.ready = (changed := await self._take_key(row)) is None
+            row.ready = (changed := await self.dispatch.take_key(row)) is None
             return bool(changed)
         if call.connect:
             await call.connect()
         async with self._sender.place(call):
-            return await self._send_once(row, call, context) if edits == self._shared.edits else None
+            return await self.dispatch.send_once(row, call, context) if edits == self._shared.edits else None
 
     async def _prepare_if_possible(self, context: CallContext) -> Call | None:
         try:
@@ -273,35 +254,6 @@ class CallPipeline:
             scope |= {"row": row.item, "chunk": [row.item]} if self._in_chunks else {"row": row.item}
         return CallContext(self._shared, row.entry, self._shared.redacted.watched(scope), row.inside)
 
-    async def _send_once(self, row: TableRow, call: Call, context: CallContext) -> bool | None:
-        """Sends the call, unless another with its `once` key has succeeded or is under way."""
-        if (changed := await self._take_key(row)) is not None:
-            return changed
-        try:
-            if call.delegated:
-                return await self._delegate(row, call, context)
-            return await self._send([row], call, lambda output: self.rules.answered(row.entry, call, output, context))
-        finally:
-            self._keys_in_use.discard(row.entry.get("once", ""))
-
-    async def _take_key(self, row: TableRow) -> bool | None:
-        """None if the call may go on, which keeps its key from this batch's other rows. Else whether it has changed."""
-        entry = row.entry
-        if "once" not in entry:
-            return None
-        if entry["once"] in self._keys_in_use:
-            entry["due"] = self._shared.now() + 0.05
-            return False
-        self._keys_in_use.add(entry["once"])
-        changed: bool | None = False
-        try:
-            row.key = await self._once.read(entry)
-            changed = await self.rules.recall(entry, row.key) or await self.rules.give_way(entry, row.key)
-        finally:
-            if changed is not None:
-                self._keys_in_use.discard(entry["once"])
-        return changed
-
     async def _try_chunk(self, rows: list[TableRow]) -> bool:
         """Rows that cannot be sent for now are due again, and may then join another chunk."""
         name, edits = digest(dumps([row.entry["key"] for row in rows]))[:16], self._shared.edits
@@ -325,7 +277,9 @@ class CallPipeline:
             row.entry["chunk"] = (name, len(rows))
         try:
             async with self._sender.place(call):
-                return (edits == self._shared.edits and await self._send(rows, call, deal)) or self._make_due(rows)
+                return (edits == self._shared.edits and await self.dispatch.send(rows, call, deal)) or self._make_due(
+                    rows
+                )
         except QuestionError:
             message = "The server asked a question, which cannot be answered for a chunk. Remove `rows_per_call`."
             raise UnprovenError("blocked", message) from None
@@ -338,67 +292,6 @@ class CallPipeline:
         for row in rows:
             if row.entry["state"] == "new":
                 row.entry["due"] = self._shared.now()
-        return True
-
-    async def _clear(self, rows: list[TableRow], call: Call) -> bool:
-        for row in rows:
-            row.entry["write"] = call.write or (call.delegated and row.entry.get("write", False))
-            row.entry["unsafe"] = call.write and not call.repeatable
-        self.quick = not (call.costly or call.delegated or (call.connection and call.connection.spec.rate_limit))
-        return await self._sender.clear(call, rows)
-
-    async def _delegate(self, row: TableRow, call: Call, context: CallContext) -> bool | None:
-        entry = row.entry
-        if not await self._clear([row], call):
-            return None
-        # A job that began before its step had a key carries on in the run's own journal.
-        shares = "once" in entry and ("shared" in entry or not entry.get("job"))
-        self._placement.decide(entry, row.key if shares else None)
-        if shares and not self._batch.run.options.dry_run and not await self._once.claim_for_job(entry, row.key):
-            return None
-        goes_on = context.is_inline and "at" in entry
-        entry["attempts"] = entry.get("attempts", 0) + (not goes_on)
-        entry.pop("due", None)
-        entry.setdefault("at", time.time())
-        job = None if context.is_inline else await call.send()
-        move(entry, "delegate")
-        entry.update({"job": True, "resumable": call.resumable})
-        if job:
-            inside = context.job_run if "shared" in entry else None
-            place = {"key": entry["key"], "page": row.page, "index": entry["i"], "run": inside}
-            self.jobs.append(job.model_copy(update=place))
-            return True
-        if shares or not goes_on:
-            self._record(row)
-        job, cancelled = await self._run_inline(row, call, context)
-        if job.outcome:
-            await self.end_job(row, job)
-        if cancelled:
-            raise asyncio.CancelledError
-        return False
-
-    async def _send(self, rows: list[TableRow], call: Call, judge: Callable[[Any], Awaitable[None]]) -> bool | None:
-        if not await self._clear(rows, call):
-            return None
-        first, began = rows[0], rows[0].entry["at"] if call.write else time.time()
-        for row in rows:
-            row.entry.update({"attempts": row.entry.get("attempts", 0) + 1, "at": began})
-            row.entry.pop("due", None)
-        try:
-            output = await self._sender.send(call, began)
-        except TaskStartedError as started:
-            await self._tasks.started(first, call, started.task)
-            return False
-        except TaskRequiredError:
-            move(first.entry, "prove_unsent" if call.write else "repeat")
-            first.entry["attempts"] -= 1
-            self._record(first)
-            await self._once.release(first.entry)
-            return None
-        finally:
-            for row in rows:
-                row.entry["seconds"] = round(time.time() - began, 4)
-        await judge(output)
         return True
 
     def _record(self, row: TableRow) -> None:

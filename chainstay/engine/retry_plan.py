@@ -61,6 +61,10 @@ async def carry_on(runtime: Runtime, state: State) -> None:
         return await earlier.has_write()
 
     await let_recoveries_stand(state, old.steps if old else {}, has_write)
+    if old and not run.options.depth:  # Like the run, a step that is run again has still cost what it had.
+        for planned in state.plan:
+            if planned.id in old.steps:
+                state.steps.setdefault(planned.id, StepState(usage=old.steps[planned.id].usage))
 
 
 def kept_steps(old: dict[str, StepState], then: RecordedFlow, now: RecordedFlow, options: Options) -> set[str]:

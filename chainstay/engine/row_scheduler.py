@@ -247,9 +247,9 @@ class RowScheduler:
         shared = self._shared
         if not (self._queue or self._unopened or self._backing_off):
             return not self._opening.locked()
-        jobs = len(self._pipeline.jobs) + len(shared.batch.busy)
+        jobs = len(self._pipeline.dispatch.jobs) + len(shared.batch.busy)
         over = shared.stopping if self._checking else shared.is_over
-        if over or (self._pipeline.jobs and jobs >= _JOBS_PER_LANE * self._lanes):
+        if over or (self._pipeline.dispatch.jobs and jobs >= _JOBS_PER_LANE * self._lanes):
             self.cut_short = True
         return self.cut_short
 

@@ -199,7 +199,12 @@ async def test_a_crash_leaves_only_the_rows_in_flight_in_doubt_and_confirm_settl
     named = sub_flow("each", "named", for_each="{{ rows }}", input="{{ row }}")
     asks = await project.start(flow(ledger, named), rows=ids(5), name="asks")
     looks = await project.start(flow(ledger, loop(GET, SAVE | {"confirm": CONFIRM}, concurrency=1)), rows=ids(15)[10:])
-    await until(lambda: len(ledger.calls("echo")) == 4 and 12 in called(ledger, "create"))
+
+    async def others_are_recorded():
+        lines = await project.audit(asks.id)
+        return sum(line["step"] == "last" for line in lines) == 4 and 12 in called(ledger, "create")
+
+    await until(others_are_recorded)
     worker.kill()
     worker.wait()
     ledger.clear_faults()

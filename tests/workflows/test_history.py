@@ -198,13 +198,15 @@ async def test_a_decision_is_heard_at_any_moment_of_a_sub_flows_restarts(project
     project.write(flow(None, sub_flow("deeper", "inner")), "middle")
     poll = value("spin", n=1) | {"repeat": {"until": False, "every": "5ms", "max": 10_000}, "needs": []}
     handle = await project.start(flow(None, sub_flow("sub", "middle"), poll))
-    decided = []
+    decided, gone = set(), set()
 
     async def has_ended():
         record = (await handle.view()).record
-        for wait in record.waiting:
-            assert wait.id not in decided
-            decided.append((await handle.decide(Decision(action="approve", id=wait.id))).id)
+        shown = {wait.id for wait in record.waiting}
+        assert not shown & gone
+        gone.update(decided - shown)  # A decision is a signal, so its wait is shown until the worker has had it.
+        for name in shown - decided:
+            decided.add((await handle.decide(Decision(action="approve", id=name))).id)
         return record.steps and record.steps["sub"].status == "completed"
 
     await until(has_ended, timeout=150)
