@@ -16,7 +16,7 @@ def estimate(state: State, recorded: RecordedFlow) -> list[str]:
         if from_rows.intersection(planned.reads):
             from_rows.add(f"steps.{planned.id}")
             step, own = recorded.steps[planned.id], usage_and_cost(state.steps[planned.id].usage)["cost_usd"] or 0
-            if (planned.table or step.flows_used()) and not getattr(step, "first_only", False):
+            if (planned.table or step.flows_used() or step.inner_steps()) and not getattr(step, "first_only", False):
                 cost += own * (in_all / taken - 1)
             else:  # One prompt about the table grows with it, but its reply need not.
                 is_least |= own > 0

@@ -161,6 +161,13 @@ async def test_rows_with_one_once_key_are_asked_for_once_and_a_later_run_asks_on
     assert ((await project.run({"steps": steps}, rows=ids(6))).output["succeeded"], sizes(api)) == (6, [2, 1])
 
 
+async def test_it_runs_among_steps_in_place(project, claude):
+    api = claude(echo)
+    loop = {"id": "loop", "type": "flow", "for_each": "{{ rows }}", "steps": [batched(for_each=ids(2))]}
+    record = await project.run({"steps": [loop]}, rows=ids(2))
+    assert (record.error, sizes(api), record.cost_usd) == (None, [2, 2], 0.00014)
+
+
 async def test_it_runs_in_each_rows_sub_flow_and_under_first_only(project, claude):
     api = claude(echo)
     project.write({"steps": [batched(for_each=ids(2))]}, "inner")

@@ -64,6 +64,20 @@ async def test_parallel_steps_and_sub_flows_share_the_cap_and_nothing_goes_on_fr
     assert (record.steps["fallback"].status, record.cost_usd) == ("pending", pytest.approx(api.dollars))
 
 
+async def test_steps_in_place_stop_at_the_cap_and_their_costs_add_up_over_a_retry(project, claude):
+    api = claude(a_cent_each)
+    inner = [ask(continue_on_error=True), ask(id="each", for_each=[1, 2], continue_on_error=True)]
+    steps = [{"id": "loop", "type": "flow", "for_each": "{{ rows }}", "steps": inner, "continue_on_error": True}]
+
+    stopped = await project.run({"max_cost": 0.071, "steps": steps}, rows=ids(4))
+    assert_stopped(stopped, api, 0.071)
+    assert stopped.cost_usd == pytest.approx(api.dollars)
+
+    project.write({"max_cost": 1, "steps": steps})
+    record = await project.retry(stopped.id, reload=True)
+    assert (record.status, record.cost_usd, len(api.requests)) == ("completed", 0.12, 12)
+
+
 async def test_a_sub_flows_own_cap_stops_only_that_sub_flow(project, claude):
     api = claude(a_cent_each)
     project.write({"max_cost": 0.012, "steps": [ask(), ask(id="again")]}, "inner")

@@ -83,5 +83,13 @@ async def test_a_run_over_the_first_rows_says_what_all_would_cost(project, claud
     assert (record.status, record.notes) == ("completed", notes)
 
 
+@pytest.mark.parametrize(("outer", "inner"), [({"for_each": "{{ rows }}"}, {}), ({}, {"for_each": "{{ rows }}"})])
+async def test_the_estimate_sees_prompts_among_steps_in_place(project, claude, outer, inner):
+    claude(by_turn(reply("Hi.", usage=CENT)))
+    project.write({"steps": [{"id": "loop", "type": "flow", "steps": [agent(connections=[], **inner)], **outer}]})
+    record = await project.wait((await project.runs.start("flow", rows=ids(50), limit=2)).id)
+    assert (record.error, record.notes) == (None, ["Going by 2 rows, all 50 would cost about $0.50."])
+
+
 def test_a_record_from_before_there_were_prices_is_not_free():
     assert Record.model_validate({"id": "r", "flow": "f", "usage": {"input_tokens": 1}}).cost_usd is None
