@@ -13,10 +13,10 @@ from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
 from chainstay.errors import ChainstayError
-from chainstay.json_values import is_list, kind_of
+from chainstay.json_values import digest, is_list, kind_of
 from chainstay.nodes.sql import Sql
 from chainstay.protocol.batch import Batch, BatchResult
-from chainstay.storage.values import Table
+from chainstay.storage.values import Table, serialise
 
 
 @activity.defn(name=Sql.activity)
@@ -36,7 +36,8 @@ async def prepare(step: Sql, context: CallContext) -> Call:
         )
 
     async def send() -> dict[str, Any]:
-        query = Query(step.query, seed=f"{context.batch.run.id} {step.id}", now=time.time())
+        seed = digest(serialise([context.batch.run.id, step.id, context.scope.get("row")])[0])
+        query = Query(step.query, seed, now=time.time())
         rows = await context.redacted.through(lambda given: _select(step, query, given, context), given)
         return {"rows": await context.values.table(rows)}
 

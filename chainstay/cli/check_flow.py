@@ -131,9 +131,9 @@ class _Checker:
         for at, script in scripts_of(file.flow):
             if message := await self.engine.syntax_error(script.javascript):
                 problems.append(Problem(at, message))
-        for index, step in enumerate(file.flow.steps):
+        for at, _, step in file.flow.every_step():
             if isinstance(step, Sql) and (message := await self.database.problem(step.query, step.tables, step.params)):
-                problems.append(Problem(("steps", index, "query"), " ".join(message.split())))
+                problems.append(Problem((*at, "query"), message))
         for keys, _, step in file.flow.every_step() if self._live else ():
             async for at, message in self._against_servers(file.flow, step):
                 problems.append(Problem((*keys, *at), f"step {step.id}: {message}"))

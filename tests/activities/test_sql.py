@@ -71,16 +71,23 @@ async def test_mistakes_fail_the_step_at_once(project, monkeypatch):
     assert "no name for SQL" in (await project.run(flow(None, sql("SELECT 1", **{"a b": "rows"})))).error.message
 
 
-async def test_check_finds_a_syntax_error(idle_project):
-    text = "steps:\n  - id: q\n    type: sql\n    query: |\n      SELECT 1\n      FORM t x\n"
-    done = idle_project.cli("check", idle_project.write(text))
-    assert (
-        done.returncode,
-        "flow.yaml:4: steps[0].query: Line 2 of the query: Parser Error" in done.stdout + done.stderr,
-    ) == (2, True)
+async def test_check_finds_a_syntax_error_at_any_depth(idle_project):
+    bad = sql("SELECT 1\nFORM t x")
+    done = idle_project.cli(
+        "check", idle_project.write(flow(None, bad, {"id": "in", "type": "flow", "steps": [bad | {"id": "r"}]}))
+    )
+    assert done.returncode == 2
+    assert (done.stdout + done.stderr).count("].query: Line 2 of the query: Parser Error") == 2
 
 
 async def test_it_runs_for_real_under_the_flow_tester(idle_project):
     idle_project.write(flow(None, sql("SELECT count(*) AS n FROM t", t="rows")))
     async with FlowTester(idle_project.flows) as tester:
         assert (await tester.run("flow", rows=ids(3))).output == {"rows": [{"n": 3}]}
+
+
+async def test_inside_a_loop_each_row_has_its_own_query(project):
+    inner = sql("SELECT sum(value) AS total, random() AS lot FROM t", t="row.items")
+    loop = {"id": "each", "type": "flow", "for_each": "{{ rows }}", "steps": [inner], "output": "{{ steps.q.rows[0] }}"}
+    rows = (await project.run(flow(None, loop), rows=[{"items": [0.1, 0.2]}, {"items": []}])).output["rows"]
+    assert ([row["total"] for row in rows], rows[0]["lot"] != rows[1]["lot"]) == ([0.3, None], True)
