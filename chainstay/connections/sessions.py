@@ -52,13 +52,13 @@ class Sessions:
         self._owners: dict[str, _Owner] = {}
 
     async def shared(self, connection: ResolvedConnection) -> "Session":
-        return await (self.pool or await self._open()).session(connection.endpoint)
+        return await (self.pool or await self.open_pool()).session(connection.endpoint)
 
     async def for_call(self, connection: ResolvedConnection, batch: Batch, queued: Queued, *, write: bool) -> "Session":
         owner = self._owners.get(batch.run.root)
         if connection.spec.session == "run" or (owner and connection.endpoint in owner.endpoints):
             return await self._own(connection, batch, queued)
-        pool = self.pool or await self._open()
+        pool = self.pool or await self.open_pool()
         session = await pool.session(connection.endpoint, run=batch.run.root, queued=queued)
         own = write and connection.spec.session == "auto" and not session.stateless
         return await self._own(connection, batch, queued) if own else session
@@ -91,7 +91,7 @@ class Sessions:
             if (elected := await self._elect(batch)) != self.address:
                 raise SessionElsewhereError(elected)
             batch.session_worker = elected
-        pool, root = self.pool or await self._open(), batch.run.root
+        pool, root = self.pool or await self.open_pool(), batch.run.root
         if root not in self._owners:
             watching = self._release_at_end(activity.client(), batch.run)
             self._owners[root] = _Owner(asyncio.create_task(watching, context=contextvars.Context()))
@@ -123,7 +123,7 @@ class Sessions:
                 await asyncio.sleep(1)
         await self.release(run.root)
 
-    async def _open(self) -> Pool:
+    async def open_pool(self) -> Pool:
         await asyncio.to_thread(import_module, "chainstay.clients.mcp.session")  # The SDK takes half a second.
         self.pool = self.pool or Pool(self._settings.private_folder(""), self._secrets.keep_login)
         return self.pool

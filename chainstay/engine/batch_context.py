@@ -156,7 +156,8 @@ class BatchContext:
 
     async def queued(self) -> None:
         """Called now and then by a call that waits behind other runs' calls."""
-        self.runtime.admission.note_queued(self.top.journal.folder)
+        if not self.top.journal.has_added:  # A table that is under way has its turns, however many rows wait.
+            self.runtime.admission.note_queued(self.top.journal.folder)
         await self.idle(0)
 
     async def flush(self) -> None:

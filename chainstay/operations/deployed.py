@@ -54,6 +54,7 @@ async def work(
     log.info("Flows are read from %s, and blobs kept in %s.", runtime.settings.flows.absolute(), runtime.blobs.location)
     served = FlowLog(runtime.catalog)
     await asyncio.to_thread(served.report)
+    await runtime.sessions.open_pool()  # Or a backlog's first runs would pile up while the MCP SDK is imported.
     if stop.is_set():
         return
     readiness, beat = Readiness(runs.client, runtime.blobs, task_queue), timedelta(seconds=BEAT_SECONDS)

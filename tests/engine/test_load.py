@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from chainstay.clients.memory import Holder
+from chainstay.engine.admission import Admission
 from chainstay.limits import MB
 from tests.support.flows import call, called, each, flow, ids, value
 from tests.support.project import until
@@ -33,6 +35,33 @@ async def test_a_worker_whose_calls_queue_leaves_new_runs_with_temporal(idle_pro
         records = [await project.wait(run.id) for run in first + later]
     assert {(record.status, record.steps["a"].attempts) for record in records} == {("completed", 1)}
     assert called(stateful, "create") == list(range(15))
+
+
+async def test_a_full_worker_pauses_a_sticky_poll_only_after_one_that_brought_a_new_run(monkeypatch):
+    monkeypatch.setattr("chainstay.engine.admission._MOST_IN_HAND", 1)
+    for name in ("_LONGEST_PAUSE", "_LONGEST_STICKY_PAUSE"):
+        monkeypatch.setattr(f"chainstay.engine.admission.{name}", 600)
+    slots, sticky = Admission().tuner()._get_workflow_task_slot_supplier(), SimpleNamespace(is_sticky=True)
+
+    def use(permit, *, begun):
+        slots.mark_slot_used(used := SimpleNamespace(permit=permit, slot_info=SimpleNamespace(is_sticky=begun)))
+        return used
+
+    async def is_held(poll):
+        return not (await asyncio.wait([poll], timeout=0.05))[0]
+
+    first, second = await slots.reserve_slot(sticky), await slots.reserve_slot(sticky)
+    new_run = use(first, begun=False)
+    assert slots.try_reserve_slot(sticky) is None
+    poll = asyncio.create_task(slots.reserve_slot(sticky))
+    assert await is_held(poll)
+    begun_run = use(second, begun=True)
+    await poll
+    poll = asyncio.create_task(slots.reserve_slot(sticky))
+    assert await is_held(poll)
+    slots.release_slot(new_run)
+    slots.release_slot(begun_run)
+    await poll
 
 
 async def test_a_run_that_waits_for_a_session_does_not_hold_up_a_workers_stop(idle_project, stateful):
