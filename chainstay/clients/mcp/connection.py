@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import anyio
@@ -14,6 +15,7 @@ from mcp.shared.inbound import NAME_BEARING_METHODS
 from mcp_types import CONNECTION_CLOSED, METHOD_NOT_FOUND
 
 from chainstay.clients import memory
+from chainstay.clients.mcp import stateless
 from chainstay.clients.mcp.child import Child
 from chainstay.clients.mcp.delivery import Delivery, OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
@@ -226,6 +228,8 @@ class Connection:
         failure: Exception | None = None
         async with self._transport.open() as (read, write), anyio.create_task_group() as tasks:
             self.peer.attach(read, write)
+            if isinstance(self._transport, Remote):
+                self.peer.post = partial(stateless.post, self._transport, self._on_message)
             await tasks.start(self._dispatch)
             try:
                 await self.peer.negotiate(probe=probe)
@@ -274,8 +278,11 @@ class Connection:
         raise MCPError(METHOD_NOT_FOUND, "Method not found")
 
     async def _on_notify(self, _: object, method: str, params: object) -> None:
-        if method == "notifications/tools/list_changed":
-            self.tool_changes += 1
+        self._on_message({"method": method})
+
+    def _on_message(self, message: Json) -> None:
+        self._requests_received += "id" in message
+        self.tool_changes += message["method"] == "notifications/tools/list_changed"
 
 
 def _suggests_sse(error: BaseException) -> bool:

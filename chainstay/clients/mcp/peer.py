@@ -25,6 +25,7 @@ from mcp_types import (
     JSONRPCResponse,
 )
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, LATEST_MODERN_VERSION
+from opentelemetry.trace import get_current_span
 
 from chainstay.clients import memory
 from chainstay.clients.mcp.delivery import Delivery, current
@@ -33,6 +34,7 @@ from chainstay.clients.mcp.failures import StatusError, WireError
 from chainstay.clients.mcp.framing import SseServerError
 from chainstay.clients.mcp.messages import Json, RpcError, Unparsed, UnreadableError, at
 from chainstay.clients.mcp.replies import Replies
+from chainstay.clients.mcp.stateless import Post
 from chainstay.errors import ChainstayError
 
 PROBE_SECONDS = 5.0
@@ -59,6 +61,8 @@ class Peer:
         self.modern = False
         self.offers_tasks = False
         self._agreed = False
+        self.post: Post | None = None
+        """Over HTTP, the short way for stateless requests."""
 
     def attach(self, read: Any, write: Any) -> None:
         """To the streams of a transport that has been opened."""
@@ -86,7 +90,11 @@ class Peer:
         try:
             with self._replies.expecting(delivery):
                 options["request_id"] = delivery.id
-                await self.dispatcher.send_raw_request(method, params, options)
+                # Only the SDK's way gives the request a span, and passes the trace on to the server.
+                if self.post and self.modern and self._agreed and not get_current_span().get_span_context().is_valid:
+                    await self.post(delivery, method, params, headers)
+                else:
+                    await self.dispatcher.send_raw_request(method, params, options)
         except BaseException as error:
             if not (isinstance(error, MCPError) and isinstance(delivery.reply, RpcError)):
                 delivery.abandon()  # The SDK might still send it, after we have said that it did not run.

@@ -41,6 +41,7 @@ class Remote(httpx2.AsyncClient):
 
     def __init__(self, endpoint: Endpoint, credentials: Credentials, replies: Replies, *, legacy: bool) -> None:
         self._endpoint = endpoint
+        self.url = str(endpoint.url)
         self._credentials = credentials
         self._replies = replies
         self._looked_for_login = False
@@ -75,7 +76,7 @@ class Remote(httpx2.AsyncClient):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[tuple[Any, Any]]:
         """The SDK sets no limit on events, since `Events` has applied ours."""
-        url = str(self._endpoint.url)
+        url = self.url
         if self._legacy:
             async with sse_client(url, httpx_client_factory=lambda *_, **__: self, max_sse_event_size=None) as streams:
                 yield streams
