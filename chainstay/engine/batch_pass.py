@@ -22,6 +22,7 @@ from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import check_done
 from chainstay.storage.values import Table
 from chainstay.templates.render import render
+from chainstay.words import counted
 
 _QUICK = 0.2
 _MOST_EXCUSED = 1.5
@@ -164,6 +165,9 @@ class BatchPass:
             preview = shared.inner_preview.model_copy(
                 update=preview.model_dump(include={"rows", "invalid", "problems"})
             )
+        if (size := self._step.rows_per_call) and shared.batch.run.options.dry_run and preview.calls:
+            calls = counted(math.ceil(preview.calls / size), "call")
+            shared.notes[f"Each row is shown as if it were sent alone. They would go in {calls}."] = None
         outcome = Outcome(
             rows=counts,
             attempts=total.attempts,

@@ -277,16 +277,15 @@ class CallPipeline:
             row.entry["chunk"] = (name, len(rows))
         try:
             async with self._sender.place(call):
-                return (edits == self._shared.edits and await self.dispatch.send(rows, call, deal)) or self._make_due(
-                    rows
-                )
+                sent = edits == self._shared.edits and await self.dispatch.send(rows, call, deal)
+                return sent or self._make_due(rows)
         except QuestionError:
             message = "The server asked a question, which cannot be answered for a chunk. Remove `rows_per_call`."
             raise UnprovenError("blocked", message) from None
-        except ChainstayError:
+        except ChainstayError as error:
             for row in rows if rows[0].entry.get("ran") else ():
                 row.entry["ran"] = True
-            raise
+            raise chunks.as_meant_for_chunk(cast(CallStep, self._step), call, error, len(rows)) from None
 
     def _make_due(self, rows: list[TableRow]) -> bool:
         for row in rows:

@@ -54,6 +54,7 @@ class Carrier:
         self._shared = shared
         batch = shared.batch
         self._redo = not batch.part and batch.step in shared.recorded.redone(batch.run.options)
+        self._rereads = not batch.part and shared.recorded.rereads(batch.step, batch.run.options)
         self._edited: dict[int, bool] = {}
 
     async def entry(self, old: Entry, index: int, generation: int, *, in_table: bool) -> Entry | None:
@@ -65,7 +66,7 @@ class Carrier:
             return entry
         before = entry["before"] = entry["before"].copy()
         reshaped = in_table != shared.table
-        if before["state"] == "ok" and (reshaped or await self._was_edited(generation)):
+        if before["state"] == "ok" and (reshaped or self._rereads or await self._was_edited(generation)):
             before["edited"] = True
             kept = written(before) is not Written.NO or shared.step.spends_tokens
             if kept and "output" not in before and (reshaped or getattr(shared.step, "select", None)):

@@ -89,6 +89,11 @@ class RecordedFlow:
         asked = graph.following(self.flow, options.redo_from) if options.redo_from in self.steps else set()
         return asked | {step.id for step in self.flow.steps if step.reads_files and options.reloaded}
 
+    def rereads(self, step: str, options: Options) -> bool:
+        """Whether a retry reads files again somewhere inside the step, whose outcome then may not stand."""
+        inner = (one for each in self.inside(self.steps[step]) for one in each.flow.steps)
+        return options.reloaded and any(one.reads_files for one in inner)
+
     def fingerprint(self, step: str, *, call_only: bool = False) -> str:
         """Changes when the step or a flow that it runs is edited. With `call_only`, when its result may change."""
         spec = self.steps[step]

@@ -1,6 +1,6 @@
 """When the outcome that a call had before a retry stands in place of a new call."""
 
-from chainstay.engine import answers
+from chainstay.engine import answers, chunks
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.once import OnceKeys
@@ -37,6 +37,7 @@ class KeptCalls:
         if "output" not in entry or (entry["state"] == "ok" and not edited) or (doubted and call is None):
             return True
         output, known = await self._shared.values.unpack(Value(**entry["output"])), entry.get("attempts", 0)
+        output = chunks.dealt_now(self._step, entry, output)
         move(entry, "reconsider")
         try:
             if doubted:

@@ -71,6 +71,7 @@ def kept_steps(old: dict[str, StepState], then: RecordedFlow, now: RecordedFlow,
     """Those that ended well, have not been edited, and follow from none but kept steps."""
     parents, old_parents, redone = graph.parents(now.flow), graph.parents(then.flow), now.redone(options)
     edited = set() if then is now else {name for name in now.steps if _is_edited(name, then, now)}
+    edited |= {name for name in now.steps if now.rereads(name, options)}
     catchers = [now.steps[name] for name in edited | redone] + [
         then.steps[name] for name in then.steps.keys() - now.steps.keys()
     ]

@@ -136,7 +136,7 @@ def _why(name: str, known: StepState | None, then: RecordedFlow, now: RecordedFl
         return "asked for afresh"
     if then.fingerprint(name) != now.fingerprint(name):
         return "edited"
-    if name in now.redone(options):
+    if name in now.redone(options) or now.rereads(name, options):
         return "its file is read again"
     if known is None or known.status == "pending":
         return "not reached"

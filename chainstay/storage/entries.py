@@ -122,6 +122,8 @@ class Entry(TypedDict, total=False):
     """It did not match `keep`, and so leaves the table."""
     chunk: tuple[str, int]
     """Under `rows_per_call`, the name of the call that it was sent in, and how many rows that had."""
+    undealt: int
+    """Its place in that chunk, if it was given the whole answer."""
     partial: bool
     """Something inside the job failed."""
     inner_rows: dict[str, Any]

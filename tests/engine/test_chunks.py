@@ -79,7 +79,7 @@ async def test_a_retry_regroups_only_the_rows_that_were_not_written(project, led
     ledger.fault(refuse="no", where={"ids": [4, 5, 6, 7]})
     ledger.fault(status=504, ran=True, where={"ids": [12, 13, 14, 15]})
     ledger.fault(status=429, where={"ids": [8, 9, 10, 11]}, times=1)
-    record = await project.run(flow(ledger, bulk(4, continue_on_error=True)), rows=ids(22))
+    record = await project.run(flow(ledger, bulk(4, continue_on_error=True, fail_when=False)), rows=ids(22))
     assert record.steps["save"].rows.errors == {"tool_error": 4, "outcome_unknown": 4}
     ledger.clear_faults()
     project.write(flow(ledger, bulk(3, continue_on_error=True)))
@@ -88,6 +88,26 @@ async def test_a_retry_regroups_only_the_rows_that_were_not_written(project, led
     assert [row.get("record") for row in record.output["rows"]] == [
         None if 12 <= n <= 15 else f"r{n}" for n in range(22)
     ]
+
+
+async def test_a_tools_error_may_have_come_after_some_rows_were_written(project, ledger):
+    ledger.fault(error="3 were created, and then it broke", times=1)
+    record = await project.run(flow(ledger, bulk(5)), rows=ids(5))
+    assert record.error.code == (await project.retry(record.id)).error.code == "outcome_unknown"
+    assert chunks(ledger) == [[0, 1, 2, 3, 4]]
+
+
+async def test_an_error_in_a_list_of_another_length_puts_the_chunk_in_doubt(project, ledger):
+    answer = {"made": [{"record": "a"}, {"error": "duplicate"}]}
+    record = await project.run(flow(ledger, bulk(answer=answer, continue_on_error=True)), rows=ids(3))
+    assert record.steps["save"].rows.errors == {"outcome_unknown": 3}
+
+
+async def test_a_select_that_is_put_right_deals_the_stored_answer_out(project, ledger):
+    record = await project.run(flow(ledger, bulk(select="mad")), rows=ids(3))
+    project.write(flow(ledger, bulk()))
+    record = await project.retry(record.id, reload=True)
+    assert ([row["record"] for row in record.output["rows"]], chunks(ledger)) == (["r0", "r1", "r2"], [[0, 1, 2]])
 
 
 async def test_once_works_row_by_row(project, ledger):

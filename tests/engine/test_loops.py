@@ -140,6 +140,15 @@ async def test_a_step_that_has_written_cannot_be_renamed_or_moved_into_a_loop(pr
     assert ((await project.retry(record.id, reload=True)).status, called(ledger, "create")) == ("completed", [0])
 
 
+async def test_a_reload_reads_the_files_inside_a_loop_again(project, ledger):
+    steps = [{"id": "read", "type": "read_table", "path": "a.csv"}, each("save", "create", over="steps.read.rows")]
+    (project.directory / "a.csv").write_text("id\n1\n")
+    record = await project.run(flow(ledger, loop(*steps), {"id": "stop", "type": "fail", "message": "no"}), rows=ids(1))
+    (project.directory / "a.csv").write_text("id\n1\n2\n")
+    await project.retry(record.id, reload=True)
+    assert called(ledger, "create") == [1, 2]
+
+
 async def test_a_fallback_that_wrote_stands_on_a_retry(project, ledger):
     ledger.fault(refuse="no", where={"id": 0})
     ledger.fault(refuse="no", where={"id": 200})

@@ -78,7 +78,11 @@ class Block:
             listed = "[{% for each in chunk %}{{ ',' * (not loop.first) }}{{ each.id | int + BASE }}{% endfor %}]"
             listed = listed.replace("BASE", str(self.base))
             size = 2 + len(self.note) % 2  # An edit regroups the rows.
-            return [call(self.id, "create_many", ids=listed) | fields | {"rows_per_call": size, "into": self.id}]
+            return [
+                call(self.id, "create_many", ids=listed)
+                | fields
+                | {"rows_per_call": size, "into": self.id, "fail_when": False}
+            ]
         write = call(self.id, "create", id=number, note=self.note) | fields
         if self.kind == "fallback":
             spare = create(f"spare_{self.base}", self.base + 1, catches=[self.id], recover=True)
