@@ -4,11 +4,13 @@ import asyncio
 import os
 import time
 from itertools import pairwise
+from timeit import timeit
 
 import psutil
 from temporalio.api.enums.v1 import EventType
 
 from benchmarks.stage import print_table
+from chainstay.secrets.redaction import Redactor
 from tests.support.flows import call, each, flow, ids
 from tests.support.project import until
 from tests.support.servers import Ledger
@@ -103,7 +105,21 @@ async def large_results(project, only):
     print_table(*lines)
 
 
+def redaction(only):
+    """What one streamed chunk costs when each row has brought a token of its own."""
+    lines, secrets, known = [("Tokens", "Microseconds to redact a chunk")], Redactor(), 0
+    chunk = "A piece of a streamed reply, some fifty characters."
+    for tokens in (10, 1000, 10_000) if only in "tokens" else ():
+        for _ in range(tokens - known):
+            secrets.keep(f"sk-live-{os.urandom(16).hex()}")
+        known = tokens
+        seconds = timeit(lambda: secrets.unfinished(secrets.redact(chunk)), number=1000, timer=time.process_time)
+        lines.append((tokens, f"{1000 * seconds:.0f}"))
+    print_table(*lines)
+
+
 async def run(stage, rounds, only):
     await stage.project.connect()
     await backlogs(stage.project, only)
     await large_results(stage.project, only)
+    redaction(only)

@@ -13,8 +13,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from chainstay import limits
+from chainstay.clients import memory
 from chainstay.clients.child_pool import ChildEndedError, ChildPool, read_reply
 from chainstay.errors import ChainstayError
+from chainstay.exact_json import quickly
 
 _PROCESSES = 32
 _PER_SCRIPT = 8  # so that one runaway script over many rows cannot fill the pool
@@ -70,7 +72,7 @@ class JavaScript:
         if kind == b"error":
             raise ChainstayError("script_error", _explain(reply.decode(), body, parameters))
         try:
-            return json.loads(reply)
+            return await memory.parsed(reply, lambda: quickly(json.loads, reply))
         except RecursionError:
             raise ChainstayError("too_large", "The script's result is nested too deeply. Flatten it.") from None
 
@@ -86,11 +88,11 @@ def _command() -> list[Any]:
 
 def _explain(error: str, body: str, parameters: str) -> str:
     message, _, stack = error.partition("\n    at ")
-    memory = f"needs more than {limits.SCRIPT_MEMORY // limits.MB} MB of memory"
+    needs = f"needs more than {limits.SCRIPT_MEMORY // limits.MB} MB of memory"
     if message == "InternalError: out of memory":
-        message = f"The script {memory}. Have it hold less."
+        message = f"The script {needs}. Have it hold less."
     elif message == "null":  # what QuickJS throws when there is no room left for an error
-        message = f"The script {memory}, or threw null."
+        message = f"The script {needs}, or threw null."
     elif message == "TypeError: circular reference":
         message = "A value contains itself (a circular reference), which JSON cannot carry. Return plain data."
     elif message.startswith("SyntaxError") and stack.startswith("<input>:1:") and "\n" not in stack.strip():

@@ -6,7 +6,8 @@ Whatever takes a share does so as a `Holder`: an activity for the values that it
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
@@ -67,12 +68,12 @@ class Holder:
     def __init__(self, memory: Memory, *, is_call: bool = False, patience: float = math.inf) -> None:
         """After `patience` seconds it goes over a budget rather than wait on."""
         self._is_call = is_call
-        self.memory = memory
+        self._memory = memory
         self._patience = patience
         self._budgets: list[Budget] = []
         self._ended = False
         self.deadline: asyncio.Timeout | None = None
-        """That of its call, which stands still while it waits."""
+        """That of its call, which stands still while its answer waits or is parsed."""
         self.served_at = 0.0
 
     def __enter__(self) -> Self:
@@ -87,20 +88,24 @@ class Holder:
 
     @property
     def has_large_answer(self) -> bool:
-        return self in self.memory.parsed.shares
+        return self in self._memory.parsed.shares
 
     async def load(self, weight: int) -> None:
-        await self._take(self.memory.loaded, weight + self.memory.loaded.shares.get(self, 0))
+        await self._take(self._memory.loaded, weight + self._memory.loaded.shares.get(self, 0))
 
     async def receive(self, size: int) -> None:
         """`size` bytes of a read's answer have come. While this waits, the rest stays with the server."""
         if size > LARGE_BYTES and not self.has_large_answer:
-            await self._take(self.memory.received, size)
+            await self._take(self._memory.received, size)
 
     async def parse(self, content: bytes | bytearray) -> None:
         """An activity takes no share for this, since its own calls would wait behind it."""
         if self._is_call and not self.has_large_answer:
-            await self._take(self.memory.parsed, weight_of(content))
+            await self._take(self._memory.parsed, weight_of(content))
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        with self._deadline_stopped():
+            return await self._memory.compute(function, *arguments)
 
     async def _take(self, budget: Budget, share: int) -> None:
         if self._ended:
@@ -113,17 +118,24 @@ class Holder:
             await self._wait(budget)
 
     async def _wait(self, budget: Budget) -> None:
+        self.served_at, latest = math.inf, time.monotonic() + self._patience
+        try:
+            with self._deadline_stopped():
+                while not (self._ended or budget.has_room_for(self) or time.monotonic() > latest):
+                    self._memory.on_wait(self)
+                    await asyncio.sleep(_CHECK_SECONDS)
+        finally:
+            self.served_at = time.monotonic()
+
+    @contextmanager
+    def _deadline_stopped(self) -> Iterator[None]:
         loop, deadline = asyncio.get_running_loop(), self.deadline
         began, due = loop.time(), deadline.when() if deadline and not deadline.expired() else None
         if deadline and due:
             deadline.reschedule(None)
-        self.served_at = math.inf
         try:
-            while not (self._ended or budget.has_room_for(self) or loop.time() - began > self._patience):
-                self.memory.on_wait(self)
-                await asyncio.sleep(_CHECK_SECONDS)
+            yield
         finally:
-            self.served_at = time.monotonic()
             if deadline and due and deadline is self.deadline:
                 deadline.reschedule(due + loop.time() - began)
 
@@ -136,7 +148,7 @@ async def parsed(content: bytes | bytearray, parse: Callable[[], T]) -> T:
     if len(content) <= LARGE_BYTES or (present := holder.get()) is None:
         return parse()
     await present.parse(content)
-    return await present.memory.compute(parse)
+    return await present.compute(parse)
 
 
 async def loaded(weight: int, load: Callable[[], T]) -> T:
@@ -144,11 +156,11 @@ async def loaded(weight: int, load: Callable[[], T]) -> T:
     if not weight or (present := holder.get()) is None:
         return await asyncio.to_thread(load)
     await present.load(weight)
-    return await present.memory.compute(load)
+    return await present.compute(load)
 
 
 async def compute(function: Callable[..., T], *arguments: Any) -> T:
     """For work that grows with a call's answer. It leaves the event loop if that is large."""
     if (present := holder.get()) and present.has_large_answer:
-        return await present.memory.compute(function, *arguments)
+        return await present.compute(function, *arguments)
     return function(*arguments)

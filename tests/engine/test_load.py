@@ -126,6 +126,16 @@ async def test_a_large_result_waits_its_turn_outside_its_timeout_and_a_small_one
     assert ((await project.wait(large.id)).output, budget.shares) == (MB, {})
 
 
+async def test_an_answer_that_waits_for_the_parser_does_not_time_out(project, ledger):
+    memory = project.runs.runtime.memory
+    fetch = call("a", "big", size=MB) | {"timeout": 2, "retry": {"attempts": 1}}
+    async with memory._computing:
+        run = await project.start(flow(ledger, fetch, output="{{ steps.a.result | length }}"))
+        await until(lambda: memory.parsed.shares)
+        await asyncio.sleep(2.1)
+    assert (await project.wait(run.id)).output == MB
+
+
 async def test_a_step_waits_for_room_to_load_a_large_value_but_not_for_ever(project, monkeypatch):
     memory = project.runs.runtime.memory
     steps = [value("a", text="{{ 'x' * 400000 }}"), value("b", length="{{ steps.a.text | length }}")]
