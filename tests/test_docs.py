@@ -1,12 +1,19 @@
 """The manual's examples and links, and the example flows."""
 
 import re
+import runpy
+import shlex
 from pathlib import Path
 
+import click
 import pytest
 
+from chainstay.cli.main import chainstay
 from chainstay.formats.loading import read_flow
+from chainstay.json_values import as_text
 from chainstay.nodes import NODES
+from chainstay.templates.filters import FILTERS
+from chainstay.templates.render import render
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,7 +33,12 @@ def test_every_flow_in_the_docs_is_valid(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "output"), [("flows-0", "Hello, world has 12 characters"), ("flows-1", {"message": "Accepted"})]
+    ("name", "output"),
+    [
+        ("flows-0", "Hello, world has 12 characters"),
+        ("flows-1", {"message": "Accepted"}),
+        ("templates-0", {"count": 7, "label": "Parts: Bolt, Nut", "region": "eu"}),
+    ],
 )
 async def test_the_examples_that_need_no_server_run(project, name, output):
     flow = project.runs.runtime.catalog.at(project.write(EXAMPLES[name]))
@@ -46,10 +58,42 @@ async def test_the_table_example_runs(project, ledger):
     assert len(record.output) == 2
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall("(?m)^#+ (.*)", prose)}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "llms.txt"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_and_options_that_it_shows_exist(page):
+    for line in re.findall(r"(?m)(?:^|`|\$ )chainstay ([a-z][^`\n]*)", page.read_text()):
+        command, words = chainstay, shlex.split(line, comments=True)
+        while isinstance(command, click.Group) and words:
+            command = command.get_command(None, words.pop(0))
+            assert command, line
+        known = {name for each in command.params for name in each.opts}
+        assert {word for word in words if re.match("--?[a-z]", word)} <= known, line
+
+
+def test_every_filter_is_listed_and_gives_what_is_shown():
+    page = (ROOT / "docs/templates.md").read_text()
+    assert [name for name in FILTERS if len(name) > 1 and not re.search(f"`{name}[`(]", page)] == []
+    examples = re.findall(r"(?m)^\| `.*? \| `([^`]*)`.*? \| `([^`]*)`.* \|$", page)
+    assert len(examples) == 9
+    for example, shown in examples:
+        assert as_text(render("{{ " + example.replace(r"\|", "|") + " }}", {})) == shown
+
+
+def test_llms_txt_is_current():
+    current = runpy.run_path(ROOT / "scripts/llms_txt.py")["llms_txt"]()
+    assert (ROOT / "llms.txt").read_text() == current, "Run: python scripts/llms_txt.py"
 
 
 def test_the_readme_lists_every_page():
