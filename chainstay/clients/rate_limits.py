@@ -13,6 +13,7 @@ _LIMITED = re.compile(
     r"|\bthrottl(?:ed|ing)|resource.?exhausted|\bslow.?down\b|(?:http|status|error|code)\W{0,4}429\b",
     re.I,
 )
+_QUOTA = re.compile(r"\b(?:quota|limit)", re.I)
 _DELAY = re.compile(
     r"(?:(?:retry|try again|available|resets?).?(?:after|in|delay)|please wait)"
     r".?(?P<before>ms|millis)?[a-z]*\W{0,4}(?P<amount>\d{1,9}(?:\.\d+)?) ?(?P<after>ms|millis|m|h)?",
@@ -23,8 +24,10 @@ _SECONDS = {"ms": 0.001, "millis": 0.001, "m": 60, "h": 3600, "": 1}
 
 
 def is_rate_limit(text: str, code: int | None = None, data: Any = None) -> bool:
-    """An error whose data names a wait counts too."""
-    return code in _CODES or bool(_LIMITED.search(_searched(text, data)) or _DELAY_FIELD.search(_searched("", data)))
+    """An error whose data names a wait counts too, and so does a quota that comes back after one."""
+    said = _searched(text, data)
+    names_wait = _DELAY_FIELD.search(_searched("", data)) or (_QUOTA.search(said) and _DELAY.search(said))
+    return code in _CODES or bool(names_wait or _LIMITED.search(said))
 
 
 def delay(text: str, data: Any = None, headers: Mapping[str, str] | None = None) -> float | None:

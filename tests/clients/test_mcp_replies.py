@@ -158,6 +158,7 @@ async def test_a_rate_limit_is_one_wherever_it_is_reported(pool):
             ({"reply": error(-32603, data={"status": 429})}, None),
             ({"reply": error(429), "headers": {"retry-after": "6"}}, 6),
             ({"reply": limited}, 3),
+            ({"reply": error(-32000, "Quota exceeded, retry after 5 seconds")}, 5),
             ({"reply": error(-32429)}, None),
             ({"reply": error("RATE_LIMIT_EXCEEDED", "Please wait 5 seconds")}, 5),
             ({"reply": error(-32000, "ThrottlingException: Rate exceeded")}, None),
