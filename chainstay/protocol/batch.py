@@ -26,10 +26,10 @@ class Outcome(Message):
     seconds: float = 0
     age: float | None = None
     """Set if the batch only found the outcome in the journal: how many seconds ago it came about."""
-    usage: Usage = {}
+    usage: Usage = Field(default_factory=dict)
     rows: Counts | None = None
     preview: Preview | None = None
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     session_worker: str | None = None
     """Where a sub-flow left the run's sessions."""
     witness: str | None = None
@@ -45,9 +45,9 @@ class Job(Message):
     key: str = ""
     page: int = 0
     index: int = 0
-    data: dict[str, Any] = {}
+    data: dict[str, Any] = Field(default_factory=dict)
     """What the kind needs. The workflow keeps its place here, so that it can continue as new."""
-    scope: dict[str, Value] = {}
+    scope: dict[str, Value] = Field(default_factory=dict)
     run: Run | None = None
     """Under a `once` key, the run as the job's own calls see it: with the journal that belongs to the key."""
     started: bool = False
@@ -58,7 +58,7 @@ class JournalMark(Message):
     """How much of a unit's journal is known to be on disk. History keeps it, so that a loss is noticed."""
 
     folder: str = ""
-    lengths: dict[int, int] = {}
+    lengths: dict[int, int] = Field(default_factory=dict)
     """For each page that is still open, how many segments it has."""
     done: int = 0
     """How many pages are finished."""
@@ -86,15 +86,15 @@ class Batch(Message):
     unit: str
     """Where in the journal its calls are recorded."""
     now: float
-    scope: dict[str, Value] = {}
+    scope: dict[str, Value] = Field(default_factory=dict)
     in_round: bool = False
     in_row: bool = False
     """It is inside the job of a table's row."""
     asked: int = 0
     """Tells its new waits from those that a person may already have seen."""
-    decisions: dict[str, Decision] = {}
-    finished: list[Job] = []
-    busy: list[str] = []
+    decisions: dict[str, Decision] = Field(default_factory=dict)
+    finished: list[Job] = Field(default_factory=list)
+    busy: list[str] = Field(default_factory=list)
     """The keys of the jobs that the workflow still has."""
     fail_unknown: bool = False
     tokens_left: int | None = None
@@ -103,7 +103,7 @@ class Batch(Message):
     """The blob that the run synced last. No write is sent while the store lacks it."""
     session_worker: str | None = None
     """The worker that holds the run's own sessions, as `TASK_QUEUE#INSTANCE`."""
-    lost_workers: list[str] = []
+    lost_workers: list[str] = Field(default_factory=list)
     """Those that held them and are gone."""
 
 
@@ -114,11 +114,11 @@ class BatchResult(Message):
     """
 
     outcome: Outcome | None = None
-    waits: list[Wait] = []
-    jobs: list[Job] = []
+    waits: list[Wait] = Field(default_factory=list)
+    jobs: list[Job] = Field(default_factory=list)
     progress: dict[str, Any] | None = None
     """How far the step has come, for the record while no activity reports it."""
-    spent: Usage = {}
+    spent: Usage = Field(default_factory=dict)
     """All that the step's message batches have used in this generation, which its outcome leaves out."""
     took_jobs: bool = False
     """The batch's `finished` jobs are in the journal, so the workflow can drop them."""

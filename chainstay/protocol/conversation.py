@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from chainstay.protocol.record import Message
 
 PLACE = "conversation"
@@ -25,7 +27,7 @@ class Place(Message):
     turn: int = 0
     call: int = 0
     """Which of the turn's calls a tool's activity makes."""
-    heard: list[Heard] = []
+    heard: list[Heard] = Field(default_factory=list)
     """The calls of the turn before."""
     wrote: bool = False
     attempts: int = 1
@@ -34,9 +36,9 @@ class Place(Message):
 class Next(Message):
     """What a turn came to. With neither calls nor an answer, Claude is asked again."""
 
-    calls: dict[str, list[int]] = {}
+    calls: dict[str, list[int]] = Field(default_factory=dict)
     """For each part of the step, the positions of the calls that it runs."""
-    targets: dict[str, str] = {}
+    targets: dict[str, str] = Field(default_factory=dict)
     """For each of those parts, its tool and connection, as history shows them."""
     answer: str | None = None
     """The blob that holds the step's output."""

@@ -16,7 +16,7 @@ class Value(Message):
 
     data: Any = None
     blob: str | None = None
-    tables: list[str] = []
+    tables: list[str] = Field(default_factory=list)
     """The table handles inside it. Data that merely looks like a handle is not listed, and so stays data."""
     weight: int = 0
     """For a large one, roughly the memory that it takes."""

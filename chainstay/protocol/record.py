@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Usage = dict[str, int]
 """Counts of tokens. Until it reaches a record it also holds `COST` and `PRICED`, which add up in the same way."""
@@ -90,7 +90,7 @@ class Counts(Message):
     """How many of the failures are rows that a person has rejected in an `approval` step. Nothing went wrong there."""
     failed_inside: int = 0
     """How many of the failures are rows of sub-flows that went on without them."""
-    errors: dict[str, int] = {}
+    errors: dict[str, int] = Field(default_factory=dict)
     """Failed rows by error code."""
     first_error: str = ""
 
@@ -111,10 +111,10 @@ class Preview(Message):
     withheld: int = 0
     """The calls that a dry run did not send."""
     invalid: int = 0
-    problems: list[str] = []
-    left_out: dict[str, int] = {}
+    problems: list[str] = Field(default_factory=list)
+    left_out: dict[str, int] = Field(default_factory=dict)
     """Optional arguments left out for empty cells, and how often."""
-    samples: list[dict[str, Any]] = []
+    samples: list[dict[str, Any]] = Field(default_factory=list)
 
 
 def _tokens_are_not_free(record: Any) -> Any:
@@ -136,10 +136,10 @@ class StepRecord(Message):
     seconds: float = 0
     error: Failure | None = None
     rows: Counts | None = None
-    usage: Usage = {}
+    usage: Usage = Field(default_factory=dict)
     cost_usd: float | None = 0.0
     """At list prices. None if a model's price is not known."""
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     preview: Preview | None = None
     progress: dict[str, Any] | None = None
     """The latest heartbeat of a step under way."""

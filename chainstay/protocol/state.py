@@ -71,7 +71,7 @@ class StepState(StepRecord):
     """A step's record, with what the workflow needs to go on from it."""
 
     output: Value | None = None
-    labels: list[str] = []
+    labels: list[str] = Field(default_factory=list)
     ended: bool = False
     open: bool = False
     """The steps after it may run."""
@@ -89,10 +89,10 @@ class Progress(Message):
     """How far one unit of calls has come."""
 
     asked: int = 0
-    decisions: dict[str, Decision] = {}
-    jobs: list[Job] = []
+    decisions: dict[str, Decision] = Field(default_factory=dict)
+    jobs: list[Job] = Field(default_factory=list)
     mark: JournalMark = Field(default_factory=JournalMark)
-    spent: Usage = {}
+    spent: Usage = Field(default_factory=dict)
     """What has been counted of its message batches."""
     outcome: Outcome | None = None
 
@@ -134,7 +134,7 @@ class State(Message):
     tuning: Tuning | None = None
     input: Value
     rows: Value | None = None
-    outer: dict[str, Value] = {}
+    outer: dict[str, Value] = Field(default_factory=dict)
     """For steps written in place, what they see of the flow around them."""
     flow_state: Value | None = None
     """What templates see as `state`."""
@@ -144,24 +144,24 @@ class State(Message):
     """What the flow's `output` needs; None if it has no `output`."""
     max_tokens: int | None = None
     timeout: float | None = None
-    quick: list[str] = []
+    quick: list[str] = Field(default_factory=list)
     """The steps whose last call answered at once, and that may therefore be local activities."""
     began_on: str = ""
     """The worker that ran its first task, and that most likely runs its local activities."""
-    steps: dict[str, StepState] = {}
-    units: dict[str, Progress] = {}
-    timers: dict[str, float] = {}
-    pending: dict[str, Pending] = {}
-    children: dict[str, Child] = {}
+    steps: dict[str, StepState] = Field(default_factory=dict)
+    units: dict[str, Progress] = Field(default_factory=dict)
+    timers: dict[str, float] = Field(default_factory=dict)
+    pending: dict[str, Pending] = Field(default_factory=dict)
+    children: dict[str, Child] = Field(default_factory=dict)
     counter: int = 0
-    usage: Usage = {}
+    usage: Usage = Field(default_factory=dict)
     usage_carried: bool = False
     """The usage came from an earlier execution, so it includes that of the calls which are found in the journal."""
     wrote: bool = False
     witness: str | None = None
     """The blob that the run synced last."""
     session_worker: str | None = None
-    lost_workers: list[str] = []
+    lost_workers: list[str] = Field(default_factory=list)
 
     def last_output(self) -> Value:
         """That of the last step that ran, or if it failed, of what caught it."""

@@ -108,6 +108,7 @@ def _open(account: Account) -> "AsyncAnthropic":
     import httpx2
 
     from chainstay.clients.claude.failures import KEY_ADVICE
+    from chainstay.clients.mcp.wire import Wire
 
     missing = ChainstayError("auth", f"There is no API key for Claude. {KEY_ADVICE}")
     bad_url = ChainstayError("invalid_input", "Claude's base URL is not valid. Write it as http(s)://host[:port].")
@@ -120,7 +121,7 @@ def _open(account: Account) -> "AsyncAnthropic":
             max_retries=0,
             timeout=None,
             # A redirect would hand the prompt and the MCP servers' tokens to an address that nobody chose.
-            http_client=anthropic.DefaultAsyncHttpxClient(follow_redirects=False),
+            http_client=httpx2.AsyncClient(transport=Wire(), follow_redirects=False, timeout=None),
         )
     except anthropic.AnthropicError as error:
         raise ChainstayError("auth", f"Could not load credentials for Claude: {error} {KEY_ADVICE}") from None

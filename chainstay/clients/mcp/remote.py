@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import anyio
@@ -34,6 +34,8 @@ ERROR_BODY_BYTES = 16_384
 TRUST_SECONDS = 1.0
 TRUST_SECONDS_WITH_STREAM = 30.0
 _EVENTS = "text/event-stream"
+DIRECT = "chainstay.direct"
+"""Marks a request that does not come through the SDK's queues."""
 
 
 class Remote(httpx2.AsyncClient):
@@ -165,6 +167,9 @@ class Remote(httpx2.AsyncClient):
         else:
             messages = [each for message in parsed for each in self._replies.route(message, delivery)]
             if len(messages) == 1 and delivery.reply is not None:
+                if DIRECT in response.request.extensions:  # It has its reply, and needs no body.
+                    response.stream = httpx2.ByteStream(b"")
+                    return response
                 return _rewritten(response, "application/json", content=to_json(messages[0]))
             content = as_events(messages)
         if delivery.reply is None:
@@ -244,7 +249,9 @@ def _rewritten(response: httpx2.Response, content_type: str, **body: Any) -> htt
 async def _read(response: httpx2.Response, limit: int) -> bytes:
     chunks, size = [], 0
     try:
-        async for chunk in response.aiter_bytes():
+        # httpx2's own iterators cost a twentieth of a call.
+        is_plain = not (response.is_stream_consumed or "content-encoding" in response.headers)
+        async for chunk in cast(httpx2.AsyncByteStream, response.stream) if is_plain else response.aiter_bytes():
             size += len(chunk)
             if size > limit:
                 raise OversizeError

@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 
 from chainstay.clients.mcp.delivery import Delivery
 from chainstay.clients.mcp.messages import Json, at
-from chainstay.clients.mcp.remote import Remote
+from chainstay.clients.mcp.remote import DIRECT, Remote
 from chainstay.clients.mcp.sdk_internals import MESSAGE_KIND_EXTENSION, stream_within_origin
 
 OnMessage = Callable[[Json], None]
@@ -34,7 +34,7 @@ async def post(
     request = {
         "content": content,
         "headers": {**_HEADERS, **headers},
-        "extensions": {MESSAGE_KIND_EXTENSION: "request"},
+        "extensions": {MESSAGE_KIND_EXTENSION: "request", DIRECT: True},
     }
     async with AsyncExitStack() as stack:
         response = await stack.enter_async_context(stream_within_origin(remote, "POST", remote.url, **request))

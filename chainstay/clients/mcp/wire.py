@@ -1,4 +1,4 @@
-"""The sockets under the SDK's HTTP client. They are aiohttp's, which costs half as much a call as httpx2's own."""
+"""The sockets under the MCP and Claude SDKs. They are aiohttp's, which costs half as much a call as httpx2's own."""
 
 import select
 import socket
@@ -44,7 +44,7 @@ class Wire(httpx2.AsyncBaseTransport):
         self._session: aiohttp.ClientSession | None = None
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        delivery: Delivery = request.extensions["delivery"]
+        delivery: Delivery = request.extensions.get("delivery") or Delivery()
         reuse = _Reuse(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS)
         try:
             return await self._send(request, delivery, reuse)
