@@ -91,6 +91,12 @@ def test_every_filter_is_listed_and_gives_what_is_shown():
         assert as_text(render("{{ " + example.replace(r"\|", "|") + " }}", {})) == shown
 
 
+def test_the_functions_on_a_rows_way_exist():
+    named = re.findall(r"\]\((\.\./\S+\.py)\) `(\w+)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 20
+    assert [(path, name) for path, name in named if f"def {name}(" not in (ROOT / "docs" / path).read_text()] == []
+
+
 def test_llms_txt_is_current():
     current = runpy.run_path(ROOT / "scripts/llms_txt.py")["llms_txt"]()
     assert (ROOT / "llms.txt").read_text() == current, "Run: python scripts/llms_txt.py"

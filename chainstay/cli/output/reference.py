@@ -15,6 +15,13 @@ from chainstay.flow.webhook import Webhook
 from chainstay.nodes import NODES
 
 _WORDS = {"string": "text", "boolean": "true or false", "array": "list", "object": "mapping"}
+_EXAMPLE = """```yaml
+steps:                        # a field of the flow
+  - id: status                # a field of every step
+    type: http
+    for_each: "{{ rows }}"    # a field of steps that call
+    url: "{{ row.url }}"      # a field of the node type
+```"""
 
 
 def flow_schema() -> dict[str, Any]:
@@ -63,7 +70,8 @@ def node_reference() -> str:
                 yield "| " + " | ".join(cell.replace("|", "\\|") for cell in (*cells, meaning)) + " |"
         yield ""
 
-    lines = ["# Node reference", "", "`chainstay schema --markdown` generates this page from the node specs.", ""]
+    lines = ["# Node reference", "", _EXAMPLE, ""]
+    lines += ["`chainstay schema --markdown` generates this page from the node specs.", ""]
     lines += ["A duration is seconds, or text such as `500ms`, `10m` or `2d`.", ""]
     lines += section("## A flow", Flow)
     lines += section("### Webhook", Webhook)
