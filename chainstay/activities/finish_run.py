@@ -41,7 +41,7 @@ async def finish_run(ending: Ending) -> Evaluated:
             result = Evaluated(error=Failure(code=error.code, message=runtime.secrets.redact(error.message)))
     if ending.completed and not result.error:
         result.notes += estimate(ending.state, await runtime.definitions.of(run))
-    # The state stands witness for all that came before it, but only in a store that has not lost any of that.
+    # A retry takes this blob as proof that the store has all that came before it, so first check that it has.
     intact = not ending.state.witness or await runtime.blobs.exists(ending.state.witness)
     return result.model_copy(update={"stored": stored if intact else None})
 

@@ -37,7 +37,7 @@ async def prepare(step: McpCall, context: CallContext) -> Call:
     call = await _prepare_tool(step, context, follows_tasks=not step.rows_per_call)
     if step.confirm and call.write:
         look = step.model_copy(update={"tool": step.confirm.tool, "arguments": step.confirm.arguments})
-        if step.rows_per_call:  # It looks for one row at a time.
+        if step.rows_per_call:  # `confirm` looks for one row at a time.
             context = context.with_scope(context.scope | {"row": context.scope["chunk"][0]})
         call.confirm = await _prepare_tool(look, context, follows_tasks=False)
         if call.confirm.write:

@@ -8,7 +8,7 @@ from temporalio import activity
 
 from chainstay import limits
 from chainstay.clients.sql.client import DuckDB
-from chainstay.clients.sql.query import Query, Source
+from chainstay.clients.sql.query import InputTable, Query
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
@@ -47,14 +47,14 @@ async def prepare(step: Sql, context: CallContext) -> Call:
 async def _select(step: Sql, query: Query, given: dict[str, Any], context: CallContext) -> Table:
     tables = {name: await _source(rows) for name, rows in given["tables"].items()}
     seconds = step.timeout or limits.SQL_SECONDS
-    async with context.client(DuckDB).select(query, tables, Source.of([given["params"]]), seconds) as result:
+    async with context.client(DuckDB).select(query, tables, InputTable.of([given["params"]]), seconds) as result:
         table = await context.values.table_of_pages(result.pages(), result.columns)
     for note in result.notes:
         context.note(note)
     return table
 
 
-async def _source(rows: Any) -> Source:
+async def _source(rows: Any) -> InputTable:
     if isinstance(rows, Table):
-        return Source(await asyncio.to_thread(getattr, rows, "columns"), rows.raw_pages())
-    return Source.of(rows)
+        return InputTable(await asyncio.to_thread(getattr, rows, "columns"), rows.raw_pages())
+    return InputTable.of(rows)

@@ -63,7 +63,7 @@ class Memory:
 
 
 class Holder:
-    """The present holder inside its `with` block, at whose end its shares are given back."""
+    """One activity's or call's shares of the memory budgets. They are given back when its `with` block ends."""
 
     def __init__(self, memory: Memory, *, is_call: bool = False, patience: float = math.inf) -> None:
         """After `patience` seconds it goes over a budget rather than wait on."""
@@ -73,7 +73,7 @@ class Holder:
         self._budgets: list[Budget] = []
         self._ended = False
         self.deadline: asyncio.Timeout | None = None
-        """That of its call, which stands still while its answer waits or is parsed."""
+        """The timeout of its call, which is suspended while the answer waits for memory or is parsed."""
         self.served_at = 0.0
 
     def __enter__(self) -> Self:

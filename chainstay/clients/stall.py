@@ -1,4 +1,6 @@
-"""Lets the last code before a socket ask whether the process has stalled since its call was cleared for sending."""
+"""Lets the code at the socket hold a write back if the process has stood still since the write was entered in the
+journal.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar

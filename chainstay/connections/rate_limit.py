@@ -175,7 +175,7 @@ class RateLimitShare:
         return slot
 
     def _missed(self, slot: float) -> None:
-        """The newest is handed back, or under a slow limit one late timer would cost a whole interval."""
+        """Hands the newest missed slot back, or under a slow limit one late timer would cost a whole interval."""
         if slot == self._newest[0]:
             self._unused, self._ask_at = self._newest[1], 0
 

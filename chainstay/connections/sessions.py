@@ -99,7 +99,10 @@ class Sessions:
         return await pool.session(connection.endpoint, root, queued=queued)
 
     async def _elect(self, batch: Batch) -> str:
-        """The first worker to offer that is not known to be gone. Sub-flows share no state but the blob store."""
+        """Picks the worker for a run's sessions: the first to offer that is not known to be gone.
+
+        Offers go through the blob store, which is all that a run's sub-flows share.
+        """
         offered = await self.offer()
         for number in count():
             key = f"{batch.run.root}/session-worker-{batch.run.generation}-{number}"

@@ -89,7 +89,7 @@ class _PacedSlots(CustomSlotSupplier):
         self._pause = pause
         self._given: set[SlotPermit] = set()
         self.in_use: dict[SlotPermit, float] = {}
-        """Each with the time since when."""
+        """The slots in use, each with the time at which it was taken."""
         self._sticky_pauses_owed = 0
         self._found_sticky_task = False
 

@@ -1,4 +1,7 @@
-"""The body of every node type's activity: it keeps a batch alive, and tells Temporal how its call went."""
+"""The body of every node type's activity. It runs one batch, which is one pass over a step's calls.
+
+It keeps the activity alive with heartbeats, and turns the batch's result into a success or a failure for Temporal.
+"""
 
 import asyncio
 import time
@@ -92,7 +95,8 @@ class _Attempt:
         result.session_worker = result.session_worker or batch.session_worker
         if activity.is_worker_shutdown():
             result.worker_left = batch.session_worker == shared.runtime.sessions.address
-            result.quick = False  # Or the workflow would go on trying local activities here.
+            # Keeps the workflow from running more local activities on this worker, which is stopping.
+            result.quick = False
         return result
 
     async def _until_cancelled(self) -> BatchResult:
@@ -134,7 +138,10 @@ class _Attempt:
             return BatchResult(outcome=Outcome(error=failure))
 
     async def _keep_flushing(self) -> None:
-        """A failure here is met again, and raised, by the batch's own next flush."""
+        """Stores new journal entries in the background.
+
+        An error is ignored here, since the batch's own next flush raises it.
+        """
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
             with suppress(*NOT_THE_CALLS_FAULT):
@@ -144,7 +151,10 @@ class _Attempt:
                 self._failed_at = 0
 
     def _waits_for_store(self, error: StoreError, waited: float) -> bool:
-        """Outcomes that only this process knows are worth any wait: without them, their writes would be in doubt."""
+        """Whether to keep waiting for the store.
+
+        Answers that are not stored yet are worth any wait, or their writes would be in doubt.
+        """
         shared = self._shared
         self._failed_at, shared.progress["held"] = time.monotonic(), str(error)
         must_end = shared.heartbeat.cancelled or activity.is_worker_shutdown()

@@ -1,4 +1,4 @@
-"""What the calls of one batch share."""
+"""What the calls of one batch share. A batch is one activity's pass over a step's calls."""
 
 import asyncio
 import math
@@ -60,12 +60,15 @@ class BatchContext:
         outer: "BatchContext | None" = None,
         journal: Journal | None = None,
     ) -> None:
-        """`outer` is given for a step inside its inline jobs, and `journal` if that has the step's entries."""
+        """For a step inside a row's inline job, `outer` is the context of the step around it.
+
+        `journal` is given if that outer step's journal also holds this step's entries.
+        """
         self.runtime = runtime
         self.batch = batch
         self.recorded = recorded
         self.top: BatchContext = outer.top if outer else self
-        """That of the activity's own step."""
+        """The context of the step that the activity was started for. It is `self`, except inside an inline job."""
         step = recorded.steps[batch.step]
         self.step = step.part(batch.part) if batch.part else step
         self.table = isinstance(self.step, CallStep) and self.step.for_each is not None and not batch.in_round
@@ -107,7 +110,7 @@ class BatchContext:
         allowed = activity.info().start_to_close_timeout
         self._ends = self.began + (allowed.total_seconds() if allowed else math.inf) - _STORING_SECONDS
 
-        # Of these, only the top's are used.
+        # The attributes below serve the whole activity, so they are used on `self.top`.
         self.notes: dict[str, None] = outer.notes if outer else {}
         """For the step's record, each said once."""
         self.inside: set[BatchContext] = set()
@@ -137,12 +140,18 @@ class BatchContext:
         return time.time() - datetime.fromisoformat(self.batch.run.started_at).timestamp()
 
     def need_time(self, seconds: float | None) -> None:
-        """Comes before a call, which must be ended by its own timeout and not by Temporal's."""
+        """Ends the batch if Temporal would time the activity out within `seconds`.
+
+        A call must end by its own timeout.
+        """
         if seconds and time.monotonic() + seconds > self._ends:
             raise NeedsMoreTimeError(seconds)
 
     async def idle(self, seconds: float) -> None:
-        """A short wait, which a local activity, or one that should end, leaves to the next batch."""
+        """Sleeps briefly.
+
+        It ends the batch instead if its time is up, or if it is a local activity that has waited too long.
+        """
         if self.heartbeat.local and time.monotonic() + seconds > self.began + _LOCAL_PATIENCE:
             raise NeedsRegularActivityError
         if self.is_over:
@@ -150,7 +159,7 @@ class BatchContext:
         await asyncio.sleep(min(seconds, _POLL_SECONDS))
 
     async def stay_on_this_worker(self) -> None:
-        """For a question or a task that only this worker's session can follow up."""
+        """Keeps the run's calls on this worker, whose MCP session alone can follow up an open question or task."""
         batch = self.top.batch
         batch.session_worker = batch.session_worker or await self.runtime.sessions.offer()
 

@@ -218,7 +218,7 @@ class BatchPass:
 
 
 def outcome_of(entry: Entry, preview: Preview) -> Outcome:
-    """That of a single call which has settled."""
+    """The outcome of a step without `for_each`, from the entry of its one call."""
     state, wrote = entry["state"], entry.get("write", False)
     notes = _notes(entry.get("differs", False), wrote, "confirmed" in entry)
     if state == "skipped" and "error" in entry:

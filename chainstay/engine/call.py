@@ -97,7 +97,7 @@ class CallContext:
         self.scope = scope
         """What its templates see."""
         self.entries = entries
-        """Those of the inline job that the call is, or is inside."""
+        """The journal entries of the inline job that this call starts, or is inside."""
 
     def with_scope(self, scope: dict[str, Any]) -> "CallContext":
         return CallContext(self._shared, self._entry, scope, self.entries)
@@ -132,7 +132,7 @@ class CallContext:
 
     @property
     def is_for_a_row(self) -> bool:
-        """Of this step's table, or of one further out."""
+        """Whether the call is made for a row, of this step's table or of a table around the step."""
         return self._shared.for_rows
 
     @property
@@ -267,7 +267,7 @@ class CallContext:
         )
 
     def seen(self, reads: list[str]) -> dict[str, Any]:
-        """Stands for the values that a job's calls read, so that a retry can tell whether they have changed."""
+        """A summary of the values that a job's calls read, by which a retry tells whether they have changed."""
         shared, scope = self._shared, self.scope
         seen = {name: scope[name] for name in ("row", "error", "previous") if name in scope}
         if shared.top is not shared:
@@ -284,7 +284,7 @@ class CallContext:
 
     @property
     def job_name(self) -> str:
-        """Tells the job from the others in that journal."""
+        """The job's name, which is unique within the journal of `job_run`."""
         return "once" if "shared" in self._entry else self.key
 
     @property

@@ -63,7 +63,11 @@ class CallPipeline:
         self.dispatch = Dispatch(shared, self._sender, self.rules, self._once, self._tasks, run_inline)
 
     async def advance(self, row: TableRow, *, checking: bool = False) -> None:
-        """With `checking` it stops short of sending. So it does under `rows_per_call`, leaving the row `ready`."""
+        """Moves a row's call on by one attempt, or by one poll or `confirm` look-up.
+
+        With `checking` it prepares and gates the call, and sends nothing. Under `rows_per_call` it also sends nothing,
+        and leaves the row `ready` for `send_chunk`.
+        """
         entry = row.entry
         if entry["state"] != "new" and await self.rules.resume(entry):
             self._record(row)
@@ -180,7 +184,10 @@ class CallPipeline:
             self._record(row)
 
     async def _try(self, row: TableRow, checking: bool) -> bool | None:
-        """Says whether the entry has changed. None if the call must be prepared again."""
+        """Prepares, gates and sends one row's call, unless an earlier outcome stands for it.
+
+        Returns whether the row's journal entry has changed, or None if the call must be prepared again.
+        """
         entry, context = row.entry, self._context(row)
         before = entry.get("before")
         if before and written(before) is not Written.NO and not before.get("resumable"):
@@ -229,7 +236,10 @@ class CallPipeline:
             return None
 
     async def _wants(self, context: CallContext, entry: Entry) -> bool:
-        """Skips a row that is not to be called."""
+        """Whether the row is to be called.
+
+        One that failed earlier, or does not match `keep` or `where`, is marked as skipped.
+        """
         step = self._calls
         if step is None or not self._shared.table:
             return True

@@ -1,4 +1,4 @@
-"""Starts a retry's unit from what the earlier attempts made of its calls."""
+"""Fills a retried step's new journal with the outcomes that its calls had in the run's earlier attempts."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ _MOST_UNSTORED = 500
 
 
 async def carry_over(shared: BatchContext, pipeline: CallPipeline, source: Table | None, inputs: str) -> bool:
-    """Says whether every earlier write has found its row."""
+    """Copies each earlier entry to the row that it now belongs to. Returns whether every earlier write found a row."""
     batch, step = shared.batch, shared.step
     earlier = EarlierCalls(shared.runtime.blobs, batch.run, batch.unit)
     await earlier.open()
@@ -48,7 +48,7 @@ async def carry_over(shared: BatchContext, pipeline: CallPipeline, source: Table
 
 
 class Carrier:
-    """Makes of an earlier generation's entry the one that this generation starts from."""
+    """Turns a call's entry from an earlier attempt of the run into the one that this attempt starts from."""
 
     def __init__(self, shared: BatchContext) -> None:
         self._shared = shared

@@ -1,4 +1,4 @@
-"""Keeps the time for which a worker was too busy to listen out of its calls' timeouts."""
+"""Extends the timeouts of calls in flight by any time for which the worker's event loop stood still."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ _LATE_SECONDS = 0.2
 
 
 class Deadlines:
-    """Or a write whose answer lies unread at the socket would time out, and be in doubt through another run's work."""
+    """Without this, a write whose answer lies unread at the socket would time out and be in doubt."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Timeout] = set()

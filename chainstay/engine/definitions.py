@@ -176,7 +176,7 @@ class Definitions:
 
 @cache
 def _first_defaults() -> Defaults:
-    """Format 1 did not store them."""
+    """The defaults of release 0.1.0, whose runs did not record them."""
     return loads(Path(__file__).with_name("format_1_defaults.json").read_bytes())  # type: ignore[no-any-return]
 
 

@@ -26,7 +26,7 @@ RunInline = Callable[[TableRow, Call, CallContext], Awaitable[tuple[Job, bool]]]
 
 
 class Dispatch:
-    """Lets one batch's calls go, and has the rules judge what comes of each."""
+    """Sends one batch's calls or starts them as jobs, and gives each answer to `ResendRules` to judge."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Dispatch:
         self._placement = Placement(shared)
         self._keys_in_use: set[str] = set()
         self.jobs: list[Job] = []
-        """Those for the workflow to run."""
+        """The jobs that this batch hands to the workflow to run."""
         self.quick: bool | None = None
         """Whether its calls are of a kind that a local activity could make."""
 
@@ -63,7 +63,10 @@ class Dispatch:
             self.free_key(row)
 
     async def take_key(self, row: TableRow) -> bool | None:
-        """None if the call may go on, which keeps its key from this batch's other rows. Else whether it has changed."""
+        """Reserves the call's `once` key against this batch's other rows, and returns None if the call may go on.
+
+        Otherwise the key has succeeded or is held, and this returns whether the row's entry has changed.
+        """
         entry = row.entry
         if "once" not in entry:
             return None

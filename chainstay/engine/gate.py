@@ -36,7 +36,7 @@ class Gate:
         return ask is not None and not withheld and self.needs_approval(entry, ask)
 
     def needs_approval(self, entry: Entry, ask: Ask) -> bool:
-        """Parks the call unless it has been approved."""
+        """True if the call has not been approved. Its entry is then marked as waiting for a person."""
         if entry.get("approved") == entry["digest"]:
             return False
         if (by := self._options.approved_by) and not ask.strict:

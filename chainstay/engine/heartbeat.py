@@ -46,7 +46,10 @@ class StallWatch:
             self._ticked = math.inf
 
     def last_stall(self) -> float:
-        """When it ended. Right after one, other tasks may run before the watch does."""
+        """When the last stall ended.
+
+        It also checks the clock, since a caller may wake from a stall before `run` does.
+        """
         now = time.time()
         return now if now - self._ticked > STALL_SECONDS else self._woke
 
@@ -71,7 +74,10 @@ class Heartbeat:
         return self.given_up or self.cancelled or activity.is_worker_shutdown()
 
     async def run(self) -> None:
-        """A host's worker may hold heartbeats back for too long. Those that it would are sent past it."""
+        """Sends heartbeats until cancelled.
+
+        Where a user's own worker would delay one too long, it goes straight to Temporal.
+        """
         throttle, through_worker = min(worker_throttle.get(), _SDK_THROTTLE), -math.inf
         while not self.local:
             await asyncio.sleep(_TICK_SECONDS if throttle < BEAT_SECONDS else BEAT_SECONDS)
@@ -84,7 +90,8 @@ class Heartbeat:
                 self._start_confirming()
 
     async def stands(self) -> bool:
-        """After a stall, asks Temporal whether the run has gone on without this attempt.
+        """Whether this attempt may still send calls. After a stall, it asks Temporal whether the run has gone on
+        without it.
 
         The journal alone keeps a write from being sent twice. This keeps one from being sent for a run that has ended.
         """
@@ -96,7 +103,7 @@ class Heartbeat:
         return True
 
     async def is_cancel_meant(self) -> bool:
-        """A local activity is cancelled also when its workflow task times out, and that run goes on."""
+        """Whether the run itself was cancelled. A local activity is also cancelled when its workflow task times out."""
         if not self.local:
             return True
         self.given_up = True  # Either way, it sends nothing more.

@@ -26,9 +26,9 @@ class InnerEntries:
     page: int
     index: int
     own: dict[str, Entry]
-    """Those of this generation."""
+    """The entries made since the run was last started or retried."""
     earlier: dict[str, tuple[int, Entry]] = field(default_factory=dict)
-    """Those of the generations before it, each with its generation."""
+    """The entries of the run's earlier attempts, each with its generation."""
     torn: bool = False
     """A segment cannot be read, so a call with no entry may have been sent after all."""
 

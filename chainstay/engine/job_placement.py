@@ -1,4 +1,7 @@
-"""Whether a job runs inline or in the workflow. One that has written stays where its calls are recorded."""
+"""Whether a job, such as a row's sub-flow, runs inside its table's activity (inline) or in the workflow.
+
+A job that has written never moves, since its calls are recorded differently in each place.
+"""
 
 from functools import cached_property
 

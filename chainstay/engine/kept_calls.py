@@ -14,7 +14,7 @@ from chainstay.storage.values import serialise
 
 
 class KeptCalls:
-    """Decides about the entries of one batch that have a `before`."""
+    """Judges the entries that have `before`, which is the call's outcome in an earlier attempt of the run."""
 
     def __init__(self, shared: BatchContext, rules: ResendRules, once: OnceKeys) -> None:
         self._shared = shared
@@ -29,7 +29,10 @@ class KeptCalls:
         return unchanged and not (before.get("partial") or self._shared.batch.in_round)
 
     async def keep(self, entry: Entry, call: Call | None, context: CallContext) -> bool | None:
-        """If the answer was stored, the flow as it is now reads that. None if the call is to be made after all."""
+        """Takes the earlier outcome over. A stored answer is judged again by the flow as it is now.
+
+        Returns None if the call is to be made after all.
+        """
         before = entry.pop("before")
         differs = call is not None and digest(serialise(call.request)[0]) != before.get("digest")
         entry.update(before | {"i": entry["i"], "kept": True, "differs": differs})

@@ -1,4 +1,4 @@
-"""Prepares a run in the blob store: its definition, its input and its launch."""
+"""Stores all that a run starts from: its flows, its input, and the launch, which is the blob that names them."""
 
 import asyncio
 from collections.abc import Callable
@@ -82,7 +82,7 @@ async def save_definition(blobs: Blobs, journal: str, content: bytes) -> str:
 
 
 async def save_launch(blobs: Blobs, launch: Launch) -> dict[str, str]:
-    """Gives the workflow's second argument."""
+    """Stores the launch, and gives the reference to it that the workflow takes as its second argument."""
     key = launch_key(launch.run.journal, launch.run.generation)
     await blobs.put(key, dumps(launch))
     return {"launch": key}

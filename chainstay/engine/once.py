@@ -59,7 +59,7 @@ class OnceKeys:
         self._jobs = set(shared.batch.busy)
 
     async def attach(self, entry: Entry, written: str, scope: dict[str, Any]) -> None:
-        """Gives the call its key."""
+        """Renders the step's `once` template, and notes in the entry which blob holds that key."""
         text = await self._shared.compute(render_text, written, scope)
         if not text.strip():
             raise ChainstayError(
@@ -90,7 +90,7 @@ class OnceKeys:
             return self._sets[system]
 
     async def _first_spellings(self, text: str, written: str, scope: dict[str, Any]) -> set[str]:
-        """What format 1 may have made of the key. It redacted rows and results by the credentials of every file."""
+        """Other texts under which release 0.1.0 may have stored this key, since it redacted rows and results."""
         secrets = self._shared.runtime.secrets
 
         def redacted(value: Any) -> Any:
@@ -107,7 +107,10 @@ class OnceKeys:
         return found - {text}
 
     async def _take_over(self, entry: Entry, old: str) -> None:
-        """A success moves to the key's real text, so that it outlasts the password. A claim is followed in place."""
+        """Adopts a key that 0.1.0 stored under a redacted text.
+
+        A success is moved to the real text; a claim stays where it is.
+        """
         record = await once_keys.read(self._blobs, old)
         ours = ("", self._record(entry, None)["key"])  # Format 1 did not store a key's text.
         if record is None or record.get("key", "") not in ours or await self.read(entry) is not None:
@@ -147,7 +150,10 @@ class OnceKeys:
         return Held(doubt=f"Run {record['run']} sent a call with this `once` key and saw no answer.", lands_by=lands_by)
 
     async def claim(self, entry: Entry, record: KeyRecord | None, until: float) -> bool:
-        """For a write. Others wait `until` then for its outcome."""
+        """Claims the key for a write.
+
+        False if another call was quicker. Other runs wait for its outcome up to `until`.
+        """
         claimed = self._record(entry, record) | {"until": until}
         if entry["lands_by"] == ANY_TIME:
             claimed["task"] = False
@@ -160,7 +166,10 @@ class OnceKeys:
             await once_keys.swap(self._blobs, entry["once"], record, record | {"task": running})
 
     async def claim_for_job(self, entry: Entry, record: KeyRecord | None) -> bool:
-        """Also gives the job its journal: the one in which an earlier job with this key wrote, or else a new one."""
+        """Claims the key for a sub-flow or agent.
+
+        The job gets the journal in which an earlier one with this key wrote, or a new one.
+        """
         if record and "journal" in record and (record["call"], record.get("holder")) == (entry["key"], self._holder):
             entry["shared"] = (record["journal"], record["generation"])
         else:
@@ -188,7 +197,7 @@ class OnceKeys:
             await self._blobs.put(entry["once"], dumps(record))
 
     async def release(self, entry: Entry) -> None:
-        """The write certainly had no effect, or the job has ended short of success."""
+        """Gives the claim up, because the write certainly had no effect or the job has ended short of success."""
         # An attempt that has been replaced would release the claim of the one that replaced it.
         replaced = self._shared.heartbeat.given_up or self._shared.journal.fenced
         record = None if replaced or "once" not in entry else await self.read(entry)

@@ -1,4 +1,6 @@
-"""What the walk needs worked out between calls: a condition, a route, the end of `repeat`, and a flow's output."""
+"""The templates that are evaluated between calls: a step's `when` and `route`, the end of `repeat`, and a flow's
+output.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable

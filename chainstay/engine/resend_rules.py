@@ -1,4 +1,4 @@
-"""What each way that an attempt can end means for its entry: the rules of when a call is sent again."""
+"""The rules of when a call is sent again: what each way that an attempt can end does to the call's journal entry."""
 
 import time
 from typing import Any, cast
@@ -68,7 +68,7 @@ class ResendRules:
         elif state == "sending" and entry["unsafe"]:
             entry["attempts"] = entry.get("attempts", 0) + 1
             self.in_doubt(entry, "connection", "The worker stopped while this write was being sent.", crashed=True)
-        elif state == "job" and entry.get("inline"):  # Walking it again is no news.
+        elif state == "job" and entry.get("inline"):  # An inline job is run from its start on every pass.
             move(entry, "repeat")
             return False
         elif state == "sending" or (state == "job" and entry["key"] not in self._batch.busy):
@@ -116,7 +116,7 @@ class ResendRules:
             self.in_doubt(entry, error.code, error.message, crashed=False)
         elif attempts < self._step.retry.attempts and self._may_pass(error):
             move(entry, "prove_unsent" if sent and not unproven else "repeat")
-            if not isinstance(error, NotRunError):  # Or the call still waits at the server for this answer.
+            if not isinstance(error, NotRunError):  # After a NotRunError the server still waits for this answer.
                 entry.pop("answer", None)
                 entry.pop("resume", None)
             self._back_off(entry, error.code, error.message, getattr(error, "retry_after", None) or 0)
@@ -138,7 +138,7 @@ class ResendRules:
         self._fail(entry, "fail", "cancelled", "The run was stopped during this call.")
 
     def in_doubt(self, entry: Entry, code: str, cause: str, *, crashed: bool) -> None:
-        """A write may have been made. The flow looks for itself if it can."""
+        """For a write that may have been made. The step's `confirm` looks for it, if it has one."""
         entry.pop("torn", None)
         entry.pop("resend", None)
         entry["doubt"] = Doubt(code=code, message=shorten(self._secrets.redact(cause), 3500), crashed=crashed, looks=0)
@@ -149,7 +149,10 @@ class ResendRules:
             self.doubt_stands(entry)
 
     def doubt_stands(self, entry: Entry, remark: str = "") -> None:
-        """After a crash the run waits for a person, unless the flow says what a failure leads to."""
+        """Fails a write in doubt.
+
+        After a crash it waits for a person instead, unless the flow handles `outcome_unknown`.
+        """
         doubt = entry.pop("doubt")
         entry.pop("due", None)
         message = " ".join(filter(None, [doubt["message"], self._secrets.redact(remark), _CHECK]))
@@ -237,7 +240,10 @@ class ResendRules:
         return True
 
     async def give_way(self, entry: Entry, record: KeyRecord | None) -> bool | None:
-        """None unless another call holds its `once` key. Then it waits, or is in doubt, and says which."""
+        """Yields to another call that holds the same `once` key, and returns None if there is none.
+
+        Returns True if that call's answer was lost, which puts this one in doubt too, and False if this one is to wait.
+        """
         dry = self._batch.run.options.dry_run
         held = None if dry else await self._once.in_the_way(entry, record, may_resend=entry.get("resend", False))
         if held is None:

@@ -137,7 +137,10 @@ class RowScheduler:
             self.tally.add(result_pages.tally(row.entry for row in page.rows))
 
     async def _lane(self) -> None:
-        """Whatever stops one lane lets the calls of the others finish, or their writes would be left in doubt."""
+        """One of `concurrency` loops that each call a row at a time.
+
+        Whatever stops one lane lets the calls of the others finish, or their writes would be left in doubt.
+        """
         try:
             while await (self._call_chunk() if self._chunk and not self._checking else self._call_row()):
                 pass
@@ -151,7 +154,7 @@ class RowScheduler:
         self.cut_short = True
 
     async def _call_row(self) -> bool:
-        """False if there is none left for this lane."""
+        """Takes the next row through the call pipeline. False if there is none left for this lane."""
         if row := await self._take():
             await self._advance(row)
             await self._count(row)
@@ -236,7 +239,10 @@ class RowScheduler:
         return None
 
     def _would_hold_others(self, due: float) -> bool:
-        """A job may poll for hours. Other rows' people, events and timers are seen to only between passes."""
+        """Whether to end the pass rather than wait for a row that is `due`.
+
+        A job may poll for hours, and other rows' decisions, events and timers are only acted on between passes.
+        """
         is_needed = self.waits or self.listening or 0 < self.wake_at < due or self._shared.top is not self._shared
         return self._has_parked and bool(is_needed) and not (self._queue or self._unopened)
 
@@ -328,7 +334,7 @@ class RowScheduler:
 
     def _failed(self, entry: Entry) -> None:
         self._progress["failed"] += 1
-        # It stopped an earlier attempt, or a person has decided it apart from the others. Now those get their turn.
+        # A failure that a retry kept, or that a person chose for this row alone, must not stop the other rows.
         if entry.get("kept") or entry.get("covered") or entry.get("decision", {}).get("only"):
             return
         error = entry["error"]

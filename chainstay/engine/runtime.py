@@ -48,7 +48,7 @@ class Runtime:
         self.prepares = prepares
         """The node types that the worker's owner has added or replaced, each with its `prepare`."""
         self.own_prepares: Mapping[str, Callable[..., Awaitable[Any]]] = {}
-        """Those of Chainstay's own types. Only a worker has them."""
+        """The `prepare` of each built-in node type. Only a worker has them, and not a command."""
         self.specs = NODES | by_type(*prepares)
         self.blobs = Blobs.of(settings)
         self.secrets = Secrets(settings.private_folder("secrets"))

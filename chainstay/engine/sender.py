@@ -27,7 +27,7 @@ from chainstay.storage.once_keys import KeyRecord
 _UNTIMED_SECONDS = 300.0
 """How long a write that has no timeout is taken to be on its way."""
 _SINGLE_WRITES_PATIENCE = 8.0
-"""Its answer waits for memory no longer than its activity's timeout allows beyond the call's."""
+"""How long a single write's answer may wait for memory. Any longer, and Temporal would time its activity out."""
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class Parked:
     entries: list[Entry] = field(default_factory=list)
     """Its calls that wait for a person."""
     waits: list[Wait] = field(default_factory=list)
-    """Those of the tables inside it."""
+    """What the tables inside the job wait for."""
     event: str = ""
     has_task: bool = False
 
@@ -64,7 +64,7 @@ class TableRow:
     inner: dict[str, Entry] = field(default_factory=dict)
     """The entries of the calls inside its inline job."""
     torn: bool = False
-    """A segment of its page cannot be read."""
+    """Part of the journal for its page cannot be read, so its entry may be out of date."""
     parked: Parked | None = None
     scope: dict[str, Any] | None = None
     """For a call inside an inline job, what its templates see."""
@@ -87,7 +87,7 @@ class Sender:
 
     @asynccontextmanager
     async def place(self, call: Call) -> AsyncIterator[None]:
-        """A place among its connection's calls and in the worker's memory, from before `clear` until it is stored."""
+        """Holds one of the connection's `concurrency` places, and a memory share, until the call's answer is stored."""
         shared = self._shared
         patience = _SINGLE_WRITES_PATIENCE if call.write and not shared.table else math.inf
         async with shared.runtime.concurrency.turn(call.connection, shared.step, shared.queued, write=call.write):
@@ -95,9 +95,9 @@ class Sender:
                 yield
 
     async def clear(self, call: Call, rows: Sequence[TableRow] = ()) -> bool:
-        """True if the call may leave at once. If not, it is prepared again, since something has changed meanwhile.
+        """Waits for the call's turn, and for a write syncs a `sending` entry to the journal for each of `rows`.
 
-        A write is first entered in the journal, for each of the rows that it is made for.
+        True if the call may now be sent. False if something changed meanwhile, so that it must be prepared again.
         """
         shared = self._shared
         if not await self.wait_turn(call):

@@ -1,4 +1,4 @@
-"""A running task takes up one of its step's lanes, so that `concurrency` bounds the tasks too."""
+"""Makes `concurrency` bound a step's running MCP tasks: each takes up one of the lanes in which rows are called."""
 
 import heapq
 

@@ -34,6 +34,6 @@ async def make_link(runtime: Runtime, run_id: str, wait: Wait) -> str:
 
 
 async def read_link(blobs: Blobs, token: str) -> Link | None:
-    """None unless the token is genuine. It may have expired."""
+    """What a link's token says, or None if it is not genuine. The caller checks whether it has expired."""
     content = token.startswith(PREFIX) and await signing.verify(blobs, _PURPOSE, token.removeprefix(PREFIX))
     return Link(*content) if content else None

@@ -1,4 +1,4 @@
-"""Calls that wait for a person: parking them, and acting on what the person decides."""
+"""Calls that wait for a person: marking their journal entries as waiting, and acting on what the person decides."""
 
 from array import array
 from bisect import insort
@@ -20,7 +20,9 @@ _SAMPLE_BYTES = 20_000
 
 
 def wait_id(batch: Batch, *what: Any) -> str:
-    """An upgraded run counts its waits from the start again, so the format keeps an old decision off a new wait."""
+    """The id holds the stored format's version, since an upgraded run numbers its waits afresh and must not match old
+    decisions.
+    """
     return f"{batch.step}-{digest(dumps([FORMAT, batch.run.journal, batch.run.generation, batch.unit, *what]))[:8]}"
 
 
@@ -83,7 +85,7 @@ class Waits:
         self._table = table
         self._found: dict[str, Wait] = {}
         self.nested: list[Wait] = []
-        """Those of the tables inside inline jobs."""
+        """The waits of the tables inside the rows' inline jobs."""
         self._rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     def __bool__(self) -> bool:

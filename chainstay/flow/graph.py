@@ -63,7 +63,7 @@ def templates_of(flow: Flow, step: Step) -> Iterator[Any]:
 
 
 def templates_inside(flow: Flow, step: Step) -> Iterator[Any]:
-    """Those of the steps that are written in it, and of its `output`."""
+    """The templates of the steps that are written inside this one, and of its `output`."""
     if isinstance(step, HasSteps) and step.steps:
         yield step.output
         yield from (value for inner in step.steps for value in templates_of(flow, inner))

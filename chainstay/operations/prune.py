@@ -36,9 +36,9 @@ class Folder:
     bytes: int = 0
     written: float = 0
     names: set[str] = field(default_factory=set)
-    """Of the blobs directly in it."""
+    """The names of the blobs directly in it."""
     generations: set[int] = field(default_factory=set)
-    """Those that have made calls."""
+    """The run's attempts that have made calls, by number."""
     owner: str = ""
     """The id of its workflow."""
 

@@ -29,7 +29,7 @@ from chainstay.runs.control import TASK_TIMEOUT, Runs
 _LISTED_SECONDS = 5.0
 
 
-class Plan(Message):
+class Timetable(Message):
     """A schedule as it was asked for. Temporal keeps a cron expression only as a calendar."""
 
     flow: str
@@ -44,7 +44,7 @@ class HeldUp(BaseModel):
     waiting: list[Wait]
 
 
-class Scheduled(Plan):
+class Scheduled(Timetable):
     id: str
     paused: bool
     next_run_at: datetime | None
@@ -55,31 +55,31 @@ class Scheduled(Plan):
     held_up_by: HeldUp | None
 
 
-def build(schedule_id: str, plan: Plan, given: Any, task_queue: str) -> Schedule:
-    zone = find_zone(plan.timezone)
-    if plan.cron is not None:
-        cron = Cron(plan.cron, zone, datetime.now(UTC))
+def build(schedule_id: str, timetable: Timetable, given: Any, task_queue: str) -> Schedule:
+    zone = find_zone(timetable.timezone)
+    if timetable.cron is not None:
+        cron = Cron(timetable.cron, zone, datetime.now(UTC))
         spec, gap = cron.spec(), cron.shortest_gap()
-    elif plan.every and plan.every >= 1 and not plan.every % 1:
-        gap = timedelta(seconds=plan.every)
+    elif timetable.every and timetable.every >= 1 and not timetable.every % 1:
+        gap = timedelta(seconds=timetable.every)
         spec = ScheduleSpec(intervals=[ScheduleIntervalSpec(gap)])
     else:
         raise ChainstayError("invalid_input", "--every takes a whole number of seconds, such as 30s, 10m or 1d.")
     action = ScheduleActionStartWorkflow(
-        plan.flow, args=[given], id=schedule_id, task_queue=task_queue, task_timeout=TASK_TIMEOUT
+        timetable.flow, args=[given], id=schedule_id, task_queue=task_queue, task_timeout=TASK_TIMEOUT
     )
     policy = SchedulePolicy(
-        overlap=ScheduleOverlapPolicy.ALLOW_ALL if plan.overlap else ScheduleOverlapPolicy.SKIP,
+        overlap=ScheduleOverlapPolicy.ALLOW_ALL if timetable.overlap else ScheduleOverlapPolicy.SKIP,
         # Back from an outage, Temporal starts each missed time in this window, which has room for only the latest.
         catchup_window=max(gap, LEAST_CATCH_UP_WINDOW),
     )
     return Schedule(action, spec, policy)
 
 
-async def add(runs: Runs, schedule_id: str, plan: Plan, given: Any) -> Scheduled:
-    schedule = build(schedule_id, plan, given, runs.runtime.settings.task_queue)
+async def add(runs: Runs, schedule_id: str, timetable: Timetable, given: Any) -> Scheduled:
+    schedule = build(schedule_id, timetable, given, runs.runtime.settings.task_queue)
     try:
-        await runs.client.create_schedule(schedule_id, schedule, memo={SCHEDULE_MEMO: plan})
+        await runs.client.create_schedule(schedule_id, schedule, memo={SCHEDULE_MEMO: timetable})
     except ScheduleAlreadyRunningError:
         message = f"There is already a schedule {schedule_id!r}. Remove it first, or give this one another --id."
         raise ChainstayError("invalid_input", message) from None
@@ -125,22 +125,22 @@ async def _describe(runs: Runs, schedule_id: str) -> Scheduled | None:
         if error.status == RPCStatusCode.NOT_FOUND:
             return None
         raise
-    plan = await found.memo_value(SCHEDULE_MEMO, None, type_hint=Plan)
-    if plan is None:
+    timetable = await found.memo_value(SCHEDULE_MEMO, None, type_hint=Timetable)
+    if timetable is None:
         return None
     info = found.info
     running, recent = _run_ids(info.running_actions), _run_ids([each.action for each in info.recent_actions])
     records = [(await runs.get(run_id).view()).record for run_id in running if await runs.get(run_id).exists()]
     held = (HeldUp(run=record.id, waiting=record.waiting) for record in records if record.waiting)
     return Scheduled(
-        **plan.model_dump(),
+        **timetable.model_dump(),
         id=schedule_id,
         paused=found.schedule.state.paused,
         next_run_at=next(iter(info.next_action_times), None),
         last_run=recent[-1] if recent else None,
         running=[record.id for record in records if record.status in ("running", "waiting")],
         skipped=info.num_actions_skipped_overlap,
-        held_up_by=None if plan.overlap else next(held, None),
+        held_up_by=None if timetable.overlap else next(held, None),
     )
 
 

@@ -77,7 +77,10 @@ class Paused(Message):
 
 
 class Batch(Message):
-    """One activity's pass over the calls of a unit. A single call is a table of one row."""
+    """One activity's pass over a unit: the calls of a step, or of one round or turn of it.
+
+    A single call is a table of one row.
+    """
 
     run: Run
     step: str
@@ -91,7 +94,7 @@ class Batch(Message):
     in_row: bool = False
     """It is inside the job of a table's row."""
     asked: int = 0
-    """Tells its new waits from those that a person may already have seen."""
+    """Goes into the ids of this batch's new waits, to tell them from those that a person may already have seen."""
     decisions: dict[str, Decision] = Field(default_factory=dict)
     finished: list[Job] = Field(default_factory=list)
     busy: list[str] = Field(default_factory=list)
@@ -104,7 +107,7 @@ class Batch(Message):
     session_worker: str | None = None
     """The worker that holds the run's own sessions, as `TASK_QUEUE#INSTANCE`."""
     lost_workers: list[str] = Field(default_factory=list)
-    """Those that held them and are gone."""
+    """The workers that once held the run's sessions and are gone."""
 
 
 class BatchResult(Message):

@@ -43,4 +43,4 @@ class Next(Message):
     answer: str | None = None
     """The blob that holds the step's output."""
     output: dict[str, Any] | None = None
-    """In its place for an inline job, which has no history to keep small."""
+    """The step's output itself, in place of `answer`, for an inline job, which has no history to keep small."""

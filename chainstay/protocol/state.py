@@ -120,7 +120,7 @@ class Child(Message):
     row: int | None = None
     """The parent's row that it runs for."""
     decisions: list[Decision] = []
-    """Those that it has not yet said it heard. In its signal, the one that it has just heard."""
+    """The decisions that the sub-flow has not acknowledged. In its own signal, the one that it has just received."""
     usage: Usage = {}
     """What it had used when it was cancelled, and so could give no outcome."""
 
@@ -164,7 +164,7 @@ class State(Message):
     lost_workers: list[str] = Field(default_factory=list)
 
     def last_output(self) -> Value:
-        """That of the last step that ran, or if it failed, of what caught it."""
+        """The output of the last step that ran, or if it failed, of the step that caught it."""
         for step in reversed(self.plan):
             if not step.catches and self.steps[step.id].status != "skipped":
                 caught = (self.steps[each.id].output for each in self.plan if step.id in each.catches)
@@ -172,7 +172,7 @@ class State(Message):
         return Value()
 
     def failed_rows(self) -> tuple[int, Failure | None]:
-        """How many went wrong, and the first. A single write in doubt counts, although the flow has gone on."""
+        """How many rows failed, and the first error. A single write in doubt counts, although the flow has gone on."""
         total, first = 0, None
         for name, step in self.steps.items():
             rows = step.rows or Counts()

@@ -140,7 +140,7 @@ class Runs:
                 return
 
     async def check_namespace(self) -> None:
-        """Otherwise a misspelt namespace looks like a run that does not exist."""
+        """Raises if the namespace does not exist. Without this, a misspelt one looks like a run that does not exist."""
         try:
             await self.client.workflow_service.describe_namespace(
                 DescribeNamespaceRequest(namespace=self.client.namespace)

@@ -20,7 +20,7 @@ async def launch_of(runs: Runs, run: Run) -> Launch:
 
 
 async def start_for_real(runs: Runs, dry: Run, task_queue: str) -> RunHandle:
-    """With the dry run's input and rows. It raises if the flow is no longer what the dry run went by."""
+    """Starts the real run with the dry run's input and rows. Raises if the flow has changed since the dry run."""
     if await (handle := runs.get(real_id(dry))).exists():
         return handle
     catalog, values, launch = runs.runtime.catalog, runs.runtime.values(dry), await launch_of(runs, dry)

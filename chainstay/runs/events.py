@@ -51,7 +51,7 @@ class Callback:
     runs: Runs
     outermost: View
     journal: str
-    """That of the run which gave the address out, which may be a sub-flow."""
+    """The journal of the run that gave the address out, which may be a sub-flow."""
 
     async def deliver(self, event: str, value: Any = None) -> bool:
         """As `send_event`."""

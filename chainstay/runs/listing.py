@@ -165,7 +165,7 @@ class Listing:
         return [(found, listed) for found, listed in hits if found.start_time >= starts.get(found.id, found.start_time)]
 
     def _leave_out_crowds(self, executions: list[WorkflowExecution]) -> None:
-        """A run with a sub-flow for each row would otherwise fill page after page."""
+        """Drops a run's sub-flows from the query once there are many, or they would fill page after page."""
         parents = Counter(each.parent_id for each in executions if each.id.startswith(f"{each.parent_id}/"))
         for parent in (parent for parent, count in parents.items() if count >= _CROWD and parent):
             own = f"ParentWorkflowId != {_quoted(parent)} OR WorkflowId NOT STARTS_WITH {_quoted(f'{parent}/')}"

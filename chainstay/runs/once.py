@@ -51,7 +51,7 @@ def state_of(record: KeyRecord) -> str:
 
 
 async def forget(blobs: Blobs, keys: KeySet, texts: Iterable[str] | None) -> int:
-    """With None, every key. If any of `texts` is not a key, none is dropped."""
+    """Drops the keys in `texts`, or every key if that is None. If any of them is not a key, none is dropped."""
     if texts is None:
         doomed = [f"{keys.folder}/{name}" for name in await blobs.names(keys.folder)]
     else:

@@ -78,7 +78,9 @@ async def plan_retry(runtime: Runtime, view: View, *, reload: bool, from_step: s
 
 
 def _from_files(runtime: Runtime, recorded: Flow) -> dict[str, Flow]:
-    """From where the run read it, or else, as for a deployed worker's path, by its name in this folder of flows."""
+    """Reads the flow again: from where the run read it, or if that path is a deployed worker's, by its name in our
+    folder.
+    """
     if recorded.origin is None:
         raise ChainstayError("invalid_input", "This run was not started from a file, so there is nothing to reload.")
     catalog, path = runtime.catalog, Path(recorded.origin.path)

@@ -53,7 +53,7 @@ class RowFilter:
 
 
 @dataclass
-class Row:
+class ShownRow:
     """One row, with what became of it."""
 
     number: int
@@ -83,7 +83,7 @@ class Row:
 
 @dataclass
 class RowPage:
-    rows: list[Row]
+    rows: list[ShownRow]
     following: int | None
     """The number of the row to go on from, unless the table has been gone through."""
 
@@ -98,7 +98,7 @@ class TableRows:
     async def page(self, wanted: RowFilter, first: int, limit: int, patience: float = math.inf) -> RowPage:
         """From row `first` on. After `patience` seconds it gives what it has found, which may be nothing."""
         give_up = time.monotonic() + patience
-        found: list[Row] = []
+        found: list[ShownRow] = []
         async for some, following in self._search(wanted, first):
             found += some
             if len(found) > limit:
@@ -115,7 +115,7 @@ class TableRows:
                 for cells in row.output:
                     yield cells
 
-    async def _search(self, wanted: RowFilter, first: int) -> AsyncIterator[tuple[list[Row], int]]:
+    async def _search(self, wanted: RowFilter, first: int) -> AsyncIterator[tuple[list[ShownRow], int]]:
         """Gives what it finds as it goes, with the number of the first row that it has not looked at."""
         starts, text = await asyncio.to_thread(lambda: self.table.starts), wanted.text.casefold()
         pages = range(max(bisect_right(starts, first - 1) - 1, 0), len(starts) - 1)
@@ -144,14 +144,14 @@ class TableRows:
             and (wanted.outcome != "failed" or content.count(b'"_success":true') != content.count(b'"_success":'))
         ]
 
-    async def _read(self, page: int, wanted: RowFilter) -> list[Row]:
+    async def _read(self, page: int, wanted: RowFilter) -> list[ShownRow]:
         """A page's rows that have the wanted outcome."""
         found = []
         for number, item in enumerate(await asyncio.to_thread(self.table.page, page), self.table.starts[page] + 1):
             cells = rows.as_row(item)
             outcome = "failed" if rows.has_failed(item) else "succeeded" if cells.get("_success") else ""
             said = (as_text(cells.get(name)) for name in ("_error_code", "_error"))
-            found.append(Row(number, _unmarked(cells), outcome, next(said), next(said), [cells]))
+            found.append(ShownRow(number, _unmarked(cells), outcome, next(said), next(said), [cells]))
         return [row for row in found if row.has_outcome(wanted)]
 
 
@@ -196,7 +196,7 @@ class StepRows(TableRows):
         folder = page_folder(self._folder, bisect_right(self.table.starts, entry["i"]) - 1)
         return await inner_entries(self._blobs, self._calls, entry, await read_page(self._blobs, folder))
 
-    async def _read(self, page: int, wanted: RowFilter) -> list[Row]:
+    async def _read(self, page: int, wanted: RowFilter) -> list[ShownRow]:
         journal, start = await read_page(self._blobs, page_folder(self._folder, page)), self.table.starts[page]
         judged = [self._judged(journal.entry(index)) for index in range(start, self.table.starts[page + 1])]
         for row in judged:
@@ -219,7 +219,7 @@ class StepRows(TableRows):
                 row.cells = _unmarked(rows.as_row(item)) | ({self._step.id: entry["value"]} if "value" in entry else {})
         return found
 
-    def _judged(self, entry: Entry) -> Row:
+    def _judged(self, entry: Entry) -> ShownRow:
         entry = entry if entry["state"] in SETTLED else entry.get("before", entry) | {"i": entry["i"]}
         state, error = entry["state"], entry.get("error", {}) if entry["state"] in SETTLED else {}
         outcome = "withheld" if entry.get("withheld") else _OUTCOME_OF[state]
@@ -229,7 +229,7 @@ class StepRows(TableRows):
             outcome, error = "failed", {"code": "outcome_unknown", "message": "It was sent, and no answer is recorded."}
         elif self._ended and state not in SETTLED:
             outcome = "pending"
-        return Row(entry["i"] + 1, {}, outcome, error.get("code", ""), error.get("message", ""), entry=entry)
+        return ShownRow(entry["i"] + 1, {}, outcome, error.get("code", ""), error.get("message", ""), entry=entry)
 
 
 def _may_count(page: DonePage, wanted: RowFilter) -> bool:

@@ -93,7 +93,10 @@ async def inner_entries(blobs: Blobs, calls: StepCalls, entry: Entry, page: Jour
 
 
 async def step_output(runtime: Runtime, run: Run, name: str, record: StepRecord) -> Value:
-    """Its own, and not a catcher's. A table that has not completed gives its rows so far, and any other step null."""
+    """A step's own output, and not its catcher's.
+
+    An unfinished table gives its rows so far, and any other step null.
+    """
     step, calls = await find_step(runtime, run, name), await latest_calls(runtime, run, name, record)
     if calls and calls.source is not None:
         assert isinstance(step, CallStep)

@@ -37,7 +37,10 @@ async def refuse_if_forgotten(client: Client, runtime: Runtime, run_id: str) -> 
 
 
 async def refuse_if_different(runtime: Runtime, run: Run, given: Any, rows: Iterable[Any] | None) -> None:
-    """Otherwise the old run's result would pass for that of the new input. What is left out counts as the same."""
+    """Raises if the rows or input differ from the old run's, whose result would pass for the new one's.
+
+    Left out, they match.
+    """
     launch = await runtime.blobs.load_if_there(launch_key(run.journal, 0), Launch.model_validate_json)
     if launch is None or not (given or rows is not None):
         return

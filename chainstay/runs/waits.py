@@ -22,7 +22,7 @@ class Standing:
     """Where a wait stands. A decision on some of its rows leaves the others in a new wait, which counts as the same."""
 
     view: View
-    """Of the outermost run, which takes the decision."""
+    """The view of the outermost run, which takes the decision."""
     waiter: Run | None
     """The run or sub-flow that waits."""
     open: Wait | None = None

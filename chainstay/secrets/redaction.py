@@ -43,7 +43,7 @@ class Redactor:
         self._in_text = Spellings()
         self._strong = Spellings()
         self._weak = Spellings()
-        """These two look in JSON."""
+        """`_strong` and `_weak` hold the spellings to look for in JSON."""
         self._sorted: list[str] = []
         self._longest = 0
 

@@ -11,7 +11,7 @@ class Spellings:
     def __init__(self) -> None:
         self._meant: dict[bytes, str] = {}
         self._lengths: dict[bytes, frozenset[int]] = {}
-        """Of those that begin with each prefix."""
+        """For each prefix, the lengths of the spellings that begin with it."""
 
     def add(self, spelling: bytes, meant: str) -> None:
         if len(spelling) >= _PREFIX:

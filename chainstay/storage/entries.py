@@ -51,7 +51,7 @@ class Entry(TypedDict, total=False):
     key: str
     """Names the call through every attempt and retry. Templates see it as `run.call_key`."""
     digest: str
-    """Of the request."""
+    """The digest of the call's request."""
     request: dict[str, Any]
     write: bool
     unsafe: bool
@@ -68,7 +68,7 @@ class Entry(TypedDict, total=False):
     unit: str
     """Set for a call inside such a job: the path of jobs and steps that leads to it. `i` is then the job's row."""
     of: tuple[str, str]
-    """That call's flow and step."""
+    """For a call inside an inline job, its flow and step."""
     table: dict[str, Any]
     """For a table inside such a job, its journal's `mark`, or in the end its `outcome`."""
     attempts: int
@@ -80,7 +80,7 @@ class Entry(TypedDict, total=False):
     lands_by: float
     """When a write that got no answer can no longer take effect."""
     event: str
-    """The one that it is listening for."""
+    """The name of the event that a `wait_for` is waiting for."""
     deadline: float | None
     task: dict[str, Any]
     """What finds the task that a server runs the call as, until its outcome is known."""
@@ -110,7 +110,7 @@ class Entry(TypedDict, total=False):
     stored: bool
     """Its value is the handle of a table."""
     notations: list[Any]
-    """Those of the cells in a row's `value`."""
+    """How the ambiguous cells in a row's `value`, such as `1.250`, are to be read."""
     output: dict[str, Any]
     """The whole answer as a packed value, where `value` lacks some of it and the call will not be made again."""
     error: dict[str, Any]
@@ -140,4 +140,4 @@ class Entry(TypedDict, total=False):
     differs: bool
     """It was kept, although the call would now differ."""
     torn: bool
-    """A segment that may have said more about it cannot be read."""
+    """A blob of the journal that may have said more about this call cannot be read."""

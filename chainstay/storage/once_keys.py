@@ -112,7 +112,10 @@ async def read(blobs: Blobs, key: str) -> KeyRecord | None:
 
 
 async def swap(blobs: Blobs, key: str, old: KeyRecord | None, new: KeyRecord) -> bool:
-    """Puts `new` in the place of `old`, unless another call has. The store can only create, so a token decides."""
+    """Puts `new` in the place of `old`, unless another call has.
+
+    The store's only atomic operation is to create a blob, so whoever first creates a marker for `old` wins.
+    """
     content = dumps(new)
     decider = key if old is None else f"once-swaps/{digest(dumps([key, old]))}"
     winner = content if await blobs.create(decider, content) else await blobs.find(decider)

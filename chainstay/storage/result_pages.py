@@ -26,7 +26,7 @@ class Tally(Message):
     differs: bool = False
     confirmed: int = 0
     error: dict[str, Any] | None = None
-    """That of the first failed row."""
+    """The error of the first failed row."""
 
     def add(self, other: "Tally") -> None:
         self.counts += other.counts

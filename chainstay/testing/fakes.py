@@ -59,7 +59,7 @@ class Fakes(Pool):
         """A fake holds nothing for a run."""
 
     async def close(self) -> None:
-        """Nor for the worker."""
+        """A fake holds nothing to close."""
 
     async def _prepare(self, step: Step, context: CallContext) -> Call:
         if step.id not in self.outputs:

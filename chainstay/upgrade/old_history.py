@@ -25,7 +25,7 @@ class OldHistory:
     step_ended: dict[str, float] = field(default_factory=dict)
     step_usage: dict[str, Usage] = field(default_factory=dict)
     timers: dict[str, float] = field(default_factory=dict)
-    """Those that it took over from the execution before."""
+    """The timers that it took over from the execution before."""
     asked: dict[str, tuple[Wait, float]] = field(default_factory=dict)
     unheard: list[Any] = field(default_factory=list)
     """The decisions that came after its last workflow task."""

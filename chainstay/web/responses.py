@@ -45,7 +45,7 @@ def page(request: Request, template: str, status: int = 200, /, **values: Any) -
 
 
 def compile_templates() -> None:
-    """Or the first visitor to each page would wait for it."""
+    """Compiles them all at the start, so that the first visitor to each page does not wait for it."""
     for name in _templates.list_templates():
         _templates.get_template(name)
 

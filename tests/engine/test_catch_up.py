@@ -8,7 +8,7 @@ from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
 from chainstay.engine.catch_up import catch_up
 from chainstay.operations import schedules
-from chainstay.operations.schedules import Plan
+from chainstay.operations.schedules import Timetable
 from tests.support.flows import flow, value
 from tests.support.project import until
 
@@ -20,7 +20,7 @@ async def schedule(idle_project):
     idle_project.write(flow(None, value("say", at="{{ run.scheduled_at }}")), name)
 
     async def add(**when):
-        await schedules.add(idle_project.runs, name, Plan(flow=name, **when), None)
+        await schedules.add(idle_project.runs, name, Timetable(flow=name, **when), None)
         handles.append(idle_project.runs.client.get_schedule_handle(name))
         return handles[0]
 

@@ -13,7 +13,7 @@ from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from chainstay.errors import ChainstayError
 from chainstay.operations import schedules
 from chainstay.operations.cron import Cron
-from chainstay.operations.schedules import Plan
+from chainstay.operations.schedules import Timetable
 
 YEAR = datetime.now(UTC).year + 1
 START = datetime(YEAR, 1, 1, tzinfo=UTC)
@@ -23,7 +23,7 @@ START = datetime(YEAR, 1, 1, tzinfo=UTC)
 def fired(idle_project):
     async def times(cron, zone="UTC", start=START, days=365):
         name, client = f"cron-{uuid.uuid4().hex[:8]}", idle_project.runs.client
-        plan = Plan(flow=name, cron=cron, timezone=zone)
+        plan = Timetable(flow=name, cron=cron, timezone=zone)
         handle = await client.create_schedule(name, schedules.build(name, plan, None, "nobody"))
         request = ListScheduleMatchingTimesRequest(namespace=client.namespace, schedule_id=name)
         request.start_time.FromDatetime(start)
@@ -151,5 +151,5 @@ def test_what_unix_cron_would_not_take_is_refused_with_the_reason(cron, reason):
     ],
 )
 def test_the_catch_up_window_holds_only_one_time(when, seconds):
-    policy = schedules.build("id", Plan(flow="flow", **when), None, "queue").policy
+    policy = schedules.build("id", Timetable(flow="flow", **when), None, "queue").policy
     assert policy.catchup_window.total_seconds() == seconds

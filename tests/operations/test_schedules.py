@@ -9,7 +9,7 @@ from temporalio.client import Schedule, ScheduleActionStartWorkflow, ScheduleSpe
 
 from chainstay.errors import ChainstayError
 from chainstay.operations import schedules
-from chainstay.operations.schedules import Plan
+from chainstay.operations.schedules import Timetable
 from tests.support.flows import flow, value
 from tests.support.project import until
 
@@ -58,11 +58,11 @@ async def test_a_schedule_runs_its_flow_and_shows_the_run_that_holds_it_up(proje
 
 
 async def test_cron_is_read_in_its_zone_and_a_schedule_is_never_replaced(idle_project, name):
-    runs, plan = idle_project.runs, Plan(flow=name, cron="30 9 29 2 *", timezone="Asia/Kolkata")
+    runs, plan = idle_project.runs, Timetable(flow=name, cron="30 9 29 2 *", timezone="Asia/Kolkata")
     added = await schedules.add(runs, name, plan, None)
     assert f"{added.next_run_at.astimezone(ZoneInfo('Asia/Kolkata')):%m-%d %H:%M}" == "02-29 09:30"
     with pytest.raises(ChainstayError, match="another --id"):
-        await schedules.add(runs, name, Plan(flow=name, every=60), None)
+        await schedules.add(runs, name, Timetable(flow=name, every=60), None)
     with pytest.raises(ChainstayError, match=f"Did you mean '{name}'"):
         await schedules.remove(runs, name + "s")
     assert (await schedules.remove(runs, name)).cron == plan.cron
@@ -83,7 +83,7 @@ async def test_cron_is_read_in_its_zone_and_a_schedule_is_never_replaced(idle_pr
 )
 async def test_a_bad_time_is_refused(idle_project, name, when, cause):
     with pytest.raises(ChainstayError, match=cause):
-        await schedules.add(idle_project.runs, name, Plan(flow=name, **when), None)
+        await schedules.add(idle_project.runs, name, Timetable(flow=name, **when), None)
     assert await listed(idle_project, name) is None
 
 

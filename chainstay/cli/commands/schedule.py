@@ -71,8 +71,8 @@ async def add(
         if flow:
             rest, rows = split_rows(flow, given)
             checked_input(flow, rest, has_rows=rows is not None)
-        plan = schedules.Plan(flow=name, cron=cron, every=interval, timezone=timezone, overlap=allow_overlap)
-        say(f"Scheduled {_describe(await schedules.add(runs, schedule_id or name, plan, given))}")
+        timetable = schedules.Timetable(flow=name, cron=cron, every=interval, timezone=timezone, overlap=allow_overlap)
+        say(f"Scheduled {_describe(await schedules.add(runs, schedule_id or name, timetable, given))}")
         if not flow:
             say(f"The flow's name and input were not checked, as there is no folder {settings.flows} here.")
         if every and timezone != "UTC":

@@ -1,4 +1,8 @@
-"""One connection to a server, from start to end. A single task owns it, as the SDK's transports require."""
+"""One live link to a server: a stdio process or an HTTP session. It is not a flow's `connections` entry, which only
+says where.
+
+A single asyncio task owns it from start to end, as the SDK's transports require.
+"""
 
 import asyncio
 import contextvars

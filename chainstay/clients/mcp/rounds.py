@@ -134,7 +134,10 @@ def _answered(state: Json, answer: Json, key: str | None = None) -> Json:
 
 
 def _may_be_resolvers(state: Json) -> bool:
-    """Only says whether proof is worth seeking, so that other tools are never sent an answer of the wrong kind."""
+    """Whether the questions are named as Python's SDK names its resolvers'.
+
+    Other tools are never sent a wrong answer as a test.
+    """
     return str(state["requestState"]).startswith(_PYTHON_SEAL) and all(map(_RESOLVER.fullmatch, state["asked"]))
 
 

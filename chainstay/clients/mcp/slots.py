@@ -1,4 +1,4 @@
-"""The bound on one connection's sessions and processes."""
+"""Enforces `max_sessions`: each session or stdio process of a connection takes one slot."""
 
 import asyncio
 import time

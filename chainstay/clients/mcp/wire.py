@@ -182,7 +182,7 @@ class _Body(httpx2.AsyncByteStream):
 
 
 def _translated(error: aiohttp.ClientError) -> httpx2.TransportError:
-    """Never with aiohttp's own text, which may quote the URL."""
+    """The httpx2 error for one of aiohttp's, without aiohttp's own text, which may quote the URL."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return httpx2.ConnectTimeout("timed out")
     if isinstance(error, aiohttp.ClientConnectorError):

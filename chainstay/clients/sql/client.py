@@ -13,7 +13,7 @@ from typing import Any
 
 from chainstay import limits
 from chainstay.clients.child_pool import ChildEndedError, ChildPool, read_reply
-from chainstay.clients.sql.query import OUT_OF_MEMORY, Query, Source, frame, out_of_memory
+from chainstay.clients.sql.query import OUT_OF_MEMORY, InputTable, Query, frame, out_of_memory
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps, loads
 
@@ -47,7 +47,7 @@ class DuckDB:
 
     @asynccontextmanager
     async def select(
-        self, query: Query, tables: dict[str, Source], params: Source, seconds: float
+        self, query: Query, tables: dict[str, InputTable], params: InputTable, seconds: float
     ) -> AsyncIterator[Result]:
         """`params` is a table of one row. Reading the result counts towards `seconds`."""
         async with self._child(seconds) as child:

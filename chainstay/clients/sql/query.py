@@ -21,7 +21,7 @@ class Query(NamedTuple):
     now: float
 
 
-class Source(NamedTuple):
+class InputTable(NamedTuple):
     """A table to be read once. `columns` matters when it has no rows."""
 
     columns: list[str]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from chainstay.clients.tables.cells import as_text
-from chainstay.clients.tables.files import Record, Source, invalid
+from chainstay.clients.tables.files import FileRow, RowReader, invalid
 from chainstay.errors import suggest
 from chainstay.json_schema import spellings
 from chainstay.notation import Notation, cell
@@ -57,7 +57,7 @@ class _Evidence:
                 self.marks.add(mark)
 
 
-def with_notations(source: Source, decimal: str | None, dates: str | None, *, strict: bool) -> Source:
+def with_notations(source: RowReader, decimal: str | None, dates: str | None, *, strict: bool) -> RowReader:
     """The rows, in which each cell with two readings knows how its column is written.
 
     The first such cell costs a pass over the whole file. Unless `strict`, one that nothing settles stays plain text.
@@ -73,7 +73,7 @@ def with_notations(source: Source, decimal: str | None, dates: str | None, *, st
                 if notation and (strict or (notation.decimal if found["thousandths"] else notation.dates)):
                     row[name] = cell(value, notation)
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[FileRow]:
         unread = source()
         while some := list(islice(unread, _ROWS_AT_ONCE)):
             if _may_be_unclear(some):
@@ -84,7 +84,7 @@ def with_notations(source: Source, decimal: str | None, dates: str | None, *, st
     return records
 
 
-def _may_be_unclear(records: list[Record]) -> bool:
+def _may_be_unclear(records: list[FileRow]) -> bool:
     """A quick test, which spares most files a look at each cell."""
     values = list(filter(None, chain.from_iterable([row.values() for _, row, _ in records])))
     try:
@@ -95,7 +95,7 @@ def _may_be_unclear(records: list[Record]) -> bool:
     return b"0.000" in shape or b"..000" in shape
 
 
-def _survey(source: Source, decimal: str | None, dates: str | None) -> dict[str, Notation]:
+def _survey(source: RowReader, decimal: str | None, dates: str | None) -> dict[str, Notation]:
     columns: dict[str, _Evidence] = defaultdict(_Evidence)
     for _, row, _ in source():
         for name, value in row.items():
@@ -149,7 +149,7 @@ _TYPES: dict[str, tuple[Callable[[Any], Any], str]] = {
 }
 
 
-def with_types(path: Path, records: Iterator[Record], types: Mapping[str, str], *, ragged: bool) -> Iterator[Record]:
+def with_types(path: Path, records: Iterator[FileRow], types: Mapping[str, str], *, ragged: bool) -> Iterator[FileRow]:
     """Converts the named columns. When `ragged`, a column may first appear in any row."""
     kinds: dict[str, str | None] = {}
     folded = {name.strip().casefold(): kind for name, kind in types.items()}

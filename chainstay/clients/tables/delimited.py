@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from chainstay import limits
 from chainstay.clients.tables import grid
 from chainstay.clients.tables.encoding import open_text
-from chainstay.clients.tables.files import Record, invalid
+from chainstay.clients.tables.files import FileRow, invalid
 from chainstay.clients.tables.formulas import unguard
 
 SEPARATORS = "\t;,|"  # a tie goes to the one less likely to be part of a cell
@@ -27,7 +27,7 @@ _MARKDOWN_STARTS = ("`", "-", ":", "")
 _RULE_LINES = 3
 
 
-def read(path: Path, encoding: str) -> Iterator[Record]:
+def read(path: Path, encoding: str) -> Iterator[FileRow]:
     csv.field_size_limit(limits.RESULT_BYTES)
     with open_text(path, encoding) as file:
         sample = file.read(_SAMPLE_CHARACTERS)

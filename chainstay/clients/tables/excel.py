@@ -15,7 +15,7 @@ from zipfile import BadZipFile, is_zipfile
 from chainstay.clients.tables import grid
 from chainstay.clients.tables.appearance import COLUMNS, Appearance, appearance
 from chainstay.clients.tables.cells import as_text
-from chainstay.clients.tables.files import Record, Source, empty, invalid, option, places
+from chainstay.clients.tables.files import FileRow, RowReader, empty, invalid, option, places
 from chainstay.clients.tables.number_formats import shown
 from chainstay.errors import suggest
 
@@ -24,7 +24,7 @@ _CELL_CHARACTERS = 32_767
 _EXACT_BELOW = 10**15  # Excel keeps 15 digits
 
 
-def read(path: Path, sheet: str | None, hidden: str | None, note: Callable[[str], None]) -> Source:
+def read(path: Path, sheet: str | None, hidden: str | None, note: Callable[[str], None]) -> RowReader:
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     if not path.stat().st_size:
@@ -96,7 +96,7 @@ def _first_column(sheet: Any, cells: list[Any]) -> int:
     return int(sheet.end[1] + 1 - len(cells))
 
 
-def _records(path: Path, sheet: Any, looks: Appearance) -> Iterator[Record]:
+def _records(path: Path, sheet: Any, looks: Appearance) -> Iterator[FileRow]:
     return grid.rows(path, grid.filled_lines(_lines(path, sheet, looks)))
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from chainstay.errors import ChainstayError
 
-Record = tuple[int, dict[str, Any], bool]
+FileRow = tuple[int, dict[str, Any], bool]
 """A row's line number, the row, and whether an empty line stands above it."""
-Source = Callable[[], Iterator[Record]]
+RowReader = Callable[[], Iterator[FileRow]]
 """Reads a file's rows from the start, as often as it is called."""
 
 _PLACES_SHOWN = 10

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from chainstay.clients.tables.files import Record, empty, invalid
+from chainstay.clients.tables.files import FileRow, empty, invalid
 
 SAMPLE_LINES = 50
 
@@ -39,7 +39,7 @@ def filled_lines(records: Iterable[tuple[int, list[Any]]]) -> Iterator[Line]:
             after_gap = True
 
 
-def rows(path: Path, lines: Iterator[Line]) -> Iterator[Record]:
+def rows(path: Path, lines: Iterator[Line]) -> Iterator[FileRow]:
     sample = list(islice(lines, SAMPLE_LINES))
     if not sample:
         raise empty(path)

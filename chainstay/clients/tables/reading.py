@@ -12,7 +12,7 @@ from chainstay import exact_json
 from chainstay.clients.tables import delimited, excel
 from chainstay.clients.tables.columns import with_notations, with_types
 from chainstay.clients.tables.encoding import encoding_note, find_encoding, open_text
-from chainstay.clients.tables.files import Record, check_format, empty, invalid
+from chainstay.clients.tables.files import FileRow, check_format, empty, invalid
 from chainstay.clients.tables.totals import data_records
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -86,7 +86,7 @@ def _skip_space(text: str, start: int) -> int:
     return match.end() if match else start
 
 
-def _json(path: Path, encoding: str) -> Iterator[Record]:
+def _json(path: Path, encoding: str) -> Iterator[FileRow]:
     with open_text(path, encoding) as file:
         text = file.read()
     at = _skip_space(text, 0)
@@ -113,7 +113,7 @@ def _json(path: Path, encoding: str) -> Iterator[Record]:
         raise invalid(path, f"not valid JSON ({error.msg}). Correct it.", error.lineno) from None
 
 
-def _json_lines(path: Path, encoding: str) -> Iterator[Record]:
+def _json_lines(path: Path, encoding: str) -> Iterator[FileRow]:
     number = 0
     with open_text(path, encoding) as file:
         for number, line in enumerate(file, 1):

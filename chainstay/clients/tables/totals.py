@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from chainstay.clients.tables.columns import AMOUNT
-from chainstay.clients.tables.files import Record, Source, invalid, option, places, unit_of
+from chainstay.clients.tables.files import FileRow, RowReader, invalid, option, places, unit_of
 from chainstay.json_schema import spellings
 from chainstay.notation import made_from
 
@@ -27,7 +27,7 @@ Sums = Literal["all", "some"]
 Verdict = Literal["data", "unsure", "total"]
 
 
-def data_records(path: Path, source: Source, choice: str | None, note: Callable[[str], None]) -> Iterator[Record]:
+def data_records(path: Path, source: RowReader, choice: str | None, note: Callable[[str], None]) -> Iterator[FileRow]:
     """The rows without those that are surely totals. `choice` settles the others, which are otherwise refused."""
     if choice == "keep":
         yield from source()
@@ -35,7 +35,7 @@ def data_records(path: Path, source: Source, choice: str | None, note: Callable[
     sums = cache(partial(_rows_that_sum, source))
     left_out: list[int] = []
 
-    def is_data(record: Record, verdict: Verdict) -> bool:
+    def is_data(record: FileRow, verdict: Verdict) -> bool:
         if verdict == "unsure" and choice is None:
             message = (
                 f"{', '.join(map(str, _filled(record[1])))[:80]!r} may be a total or a note, and not a row of the "
@@ -46,10 +46,10 @@ def data_records(path: Path, source: Source, choice: str | None, note: Callable[
             left_out.append(record[0])
         return verdict == "data"
 
-    def inner_verdict(record: Record) -> Verdict:
+    def inner_verdict(record: FileRow) -> Verdict:
         return "unsure" if record[0] in sums() else "data"
 
-    last: deque[Record] = deque()
+    last: deque[FileRow] = deque()
     for record in source():
         last.append(record)
         if len(last) > _FOOT_ROWS:
@@ -68,7 +68,7 @@ def data_records(path: Path, source: Source, choice: str | None, note: Callable[
         )
 
 
-def _judge_foot(last: list[Record], sums: Callable[[], dict[int, Sums]]) -> dict[int, Verdict]:
+def _judge_foot(last: list[FileRow], sums: Callable[[], dict[int, Sums]]) -> dict[int, Verdict]:
     """A verdict on each of the rows at the very end that look unlike data."""
     start = len(last)
     while start and len(last[start - 1][1]) > 1 and _may_be_foot(last[start - 1][1]):
@@ -120,7 +120,7 @@ def _is_only_numbers(row: dict[str, Any]) -> bool:
     return next(iter(row.values())) is None and all(_amount(cell) is not None for cell in _filled(row))
 
 
-def _rows_that_sum(source: Source) -> dict[int, Sums]:
+def _rows_that_sum(source: RowReader) -> dict[int, Sums]:
     """The lines that could be totals, and hold the sum of all the rows above or of those since the last total."""
     found: dict[int, Sums] = {}
     whole, section = _Sum(), _Sum()

@@ -45,7 +45,10 @@ _PATIENCE_SECONDS = 2 * 86_400.0
 
 
 class BatchLedger:
-    """Creates, finds, polls and cancels them. An entry's `task` holds what is known of its batch."""
+    """Creates, finds, polls and cancels a step's message batches.
+
+    An entry's `task` holds what is known of its batch.
+    """
 
     def __init__(self, shared: BatchContext) -> None:
         self._shared = shared
@@ -95,12 +98,12 @@ class BatchLedger:
                 yield entry
 
     def spent(self) -> Usage:
-        """By the batches whose results came in this generation."""
+        """The usage of the message batches whose results have come since the run was last started or retried."""
         ours = (entry["usage"] for entry in self.entries if entry["task"].get("ended_in") == self.generation)
         return reduce(add_counts, ours, {})
 
     async def create(self, requests: list[Asked], lines: list[bytes], *, most: int, connector: bool) -> None:
-        """`most` is what it can cost. However it goes, its entry says so."""
+        """Sends a message batch that can cost at most `most`. Success, failure or doubt is recorded in its entry."""
         shared, api = self._shared, await self.api()
         timeout = self._step.timeout or _CREATING_SECONDS + sum(map(len, lines)) / _UPLOAD_BYTES_A_SECOND
         task = {"size": len(lines), "most": most, "generation": self.generation, "afresh_from": self._afresh_from}

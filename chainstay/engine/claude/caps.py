@@ -69,7 +69,8 @@ class Caps:
 
     def quote(self, body: Json, input_tokens: int, *, batch: bool = False) -> Quote:
         model, kind = body["model"], "cache_creation_input_tokens" if _caches(body) else "input_tokens"
-        tokens = input_tokens * (2 if _caches(body) == "1h" else 1)  # Which is dearer than the usual five minutes.
+        # Caching for an hour costs more than the usual five minutes.
+        tokens = input_tokens * (2 if _caches(body) == "1h" else 1)
         for_input = price(model, {kind: tokens}, batch=batch)
         with_output = price(model, {kind: tokens, "output_tokens": 1}, batch=batch)
         if not (for_input and with_output):
@@ -100,7 +101,10 @@ class Caps:
         return granted
 
     async def set(self, name: str, hold: Hold, seen: Seen) -> None:
-        """For message batches, whose own entries say what they have cost and may yet cost."""
+        """Replaces a hold outright.
+
+        It is for message batches, whose journal entries say what they have cost and may yet cost.
+        """
 
         def apply(cap: Cap, spending: Spending) -> None:
             spending.holds[name] = hold.model_copy(update={"generation": cap.generation})
@@ -161,7 +165,10 @@ def most_seen(first: Seen, second: Seen) -> Seen:
 
 
 def _fit(quotes: list[Quote], free: int, sharers: int, seen: Seen, *, alone: bool, batch: bool) -> list[Quote]:
-    """`alone`: no request is under way whose end would free more."""
+    """The first requests that `free` pays for, each with its limit.
+
+    With `alone`, no request in flight will free more.
+    """
     usual = _LEAST_IN_A_BATCH if batch and seen.output_tokens else _USUAL_TOKENS
     share, fitted = free // sharers, list[Quote]()
     for asked in quotes:

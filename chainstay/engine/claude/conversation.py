@@ -100,7 +100,9 @@ class Conversation:
         return cls(context, bound or own)
 
     async def bind(self) -> None:
-        """Comes before a write. Starting over with a changed prompt would repeat it."""
+        """Ties the call to this conversation before a write, since starting over with a changed prompt would repeat the
+        write.
+        """
         await self._store.create(f"{self.folder.rpartition('/')[0]}/bound", self.folder)
 
     async def begin(self, opening: Opening) -> None:

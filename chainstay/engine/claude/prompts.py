@@ -112,7 +112,7 @@ def stream_name(context: CallContext, request: int = 0) -> str:
 
 
 def cleared(context: CallContext, body: Json) -> Json:
-    """The request as it may be sent, if it may."""
+    """The request without any link that settles a wait. Raises if `max_total_tokens` is used up."""
     if context.batch.tokens_left is not None and context.batch.tokens_left <= 0:
         raise ChainstayError("too_large", "The run has used all of its `max_total_tokens`, so Claude was not asked.")
     hidden: Json = without_links(body)

@@ -57,7 +57,7 @@ async def _details(request: Request, view: View, run: Run) -> dict[str, Any]:
 
 
 async def _attempts(console: Console, view: View, run: Run) -> dict[str, list[Attempt]]:
-    """Of the single calls that have taken, or may be taking, more than one."""
+    """The attempts of each single call that has taken, or may be taking, more than one."""
     runtime, steps = console.runs.runtime, view.record.steps
     specs = (await runtime.definitions.of(run)).steps
     tried = (name for name, step in steps.items() if step.attempts > 1 or step.status == "running")

@@ -16,7 +16,7 @@ from chainstay.runs.dry_runs import launch_of
 from chainstay.runs.excerpts import Excerpt, excerpt, read_excerpt
 from chainstay.runs.exports import table_of
 from chainstay.runs.handle import View
-from chainstay.runs.rows import OUTCOMES, Row, RowFilter, StepRows, TableRows
+from chainstay.runs.rows import OUTCOMES, RowFilter, ShownRow, StepRows, TableRows
 from chainstay.runs.steps import StepCalls, calls_by_generation, find_step, latest_calls
 from chainstay.storage.entries import Entry
 from chainstay.storage.values import Table
@@ -33,7 +33,7 @@ _STEPS = 100
 class Grid:
     """A page of a table."""
 
-    rows: list[Row]
+    rows: list[ShownRow]
     columns: list[str]
     hidden_columns: int
     total: int
@@ -48,7 +48,7 @@ class Grid:
 
 
 @dataclass
-class Call:
+class ShownCall:
     """One call, with what lies inside it."""
 
     entry: Entry
@@ -57,13 +57,13 @@ class Call:
     attempts: list[tuple[int, inside.Attempt]] = field(default_factory=list)
     """Each with its generation."""
     sub_flow: str | None = None
-    rounds: list[tuple[int, "Call"]] = field(default_factory=list)
-    steps: list["Call"] = field(default_factory=list)
-    """Those of a row's sub-flow."""
+    rounds: list[tuple[int, "ShownCall"]] = field(default_factory=list)
+    steps: list["ShownCall"] = field(default_factory=list)
+    """The steps of a row's sub-flow."""
     conversation: inside.Conversation | None = None
     streamed: str = ""
     page_size: int = _TURNS
-    """Of rounds or turns."""
+    """How many rounds or turns a page shows."""
 
 
 @dataclass
@@ -72,10 +72,10 @@ class Part:
     """`input`, `output` or `step`."""
     step: Step | None = None
     record: StepRecord | None = None
-    row: Row | None = None
+    row: ShownRow | None = None
     value: Excerpt | None = None
     grid: Grid | None = None
-    call: Call | None = None
+    call: ShownCall | None = None
 
 
 def row_filter(request: Request) -> RowFilter:
@@ -150,7 +150,7 @@ async def _step(request: Request, view: View, run: Run, name: str) -> Part:
     return part
 
 
-async def one_row(request: Request, rows: TableRows) -> Row:
+async def one_row(request: Request, rows: TableRows) -> ShownRow:
     wanted = number(request.query_params, "row", 1)
     if not 1 <= wanted <= len(rows.table):
         raise HTTPException(404, f"There is no row {wanted:,}. The table has {len(rows.table):,}.")
@@ -179,7 +179,7 @@ async def _grid(request: Request, record: Record, rows: TableRows, step: StepRec
     )
 
 
-async def _call(request: Request, calls: StepCalls, entry: Entry, inner: InnerEntries | None = None) -> Call:
+async def _call(request: Request, calls: StepCalls, entry: Entry, inner: InnerEntries | None = None) -> ShownCall:
     runtime, given = console_of(request).runs.runtime, request.query_params
     call = await _exchange(runtime, calls.run, entry, packed=calls.source is None)
     call.attempts = [(calls.generation, each) for each in inside.attempts_of(entry)]
@@ -195,9 +195,9 @@ async def _call(request: Request, calls: StepCalls, entry: Entry, inner: InnerEn
     return call
 
 
-async def _exchange(runtime: Runtime, run: Run, entry: Entry, *, packed: bool) -> Call:
+async def _exchange(runtime: Runtime, run: Run, entry: Entry, *, packed: bool) -> ShownCall:
     """A single call's answer is stored packed, and a row's as it is."""
-    call, request = Call(entry), entry.get("request", {})
+    call, request = ShownCall(entry), entry.get("request", {})
     if sent := request.get("arguments", request.get("message")):
         call.sent = excerpt(sent)
     if "value" in entry and "rejected" not in entry:

@@ -11,7 +11,7 @@ from chainstay.errors import ChainstayError
 from chainstay.protocol.decisions import with_checked_answer
 from chainstay.protocol.record import Wait
 from chainstay.runs.excerpts import excerpt
-from chainstay.runs.rows import Row
+from chainstay.runs.rows import ShownRow
 from chainstay.runs.waits import Standing, find_standing, for_a_reviewer, is_over_rows, rows_decided, waiting_rows
 from chainstay.web import decision_form
 from chainstay.web.bodies import number, person, read_form, text
@@ -73,7 +73,7 @@ async def show_or_settle(request: Request, asked: Asked) -> Response:
     )
 
 
-def _table(wait: Wait, found: list[Row]) -> dict[str, Any]:
+def _table(wait: Wait, found: list[ShownRow]) -> dict[str, Any]:
     """What all the rows have in common is said once, above them."""
     rows = [_waiting_row(row) for row in found]
     editors = decision_form.editors(wait)
@@ -89,7 +89,7 @@ def _table(wait: Wait, found: list[Row]) -> dict[str, Any]:
     }
 
 
-def _waiting_row(row: Row) -> WaitingRow:
+def _waiting_row(row: ShownRow) -> WaitingRow:
     assert row.entry
     call = row.entry.get("request", {})
     arguments = call.get("arguments")
