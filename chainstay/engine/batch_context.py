@@ -22,6 +22,7 @@ from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.connection import Connection, Connections
 from chainstay.flow.step import CallStep
+from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.nodes.script import Script
 from chainstay.protocol.batch import Batch, JournalMark
 from chainstay.protocol.interrupts import (
@@ -30,7 +31,8 @@ from chainstay.protocol.interrupts import (
     NeedsMoreTimeError,
     NeedsRegularActivityError,
 )
-from chainstay.protocol.record import Preview
+from chainstay.protocol.record import Preview, Usage, add_counts, total_tokens
+from chainstay.storage.entries import Entry
 from chainstay.storage.events import Inbox
 from chainstay.storage.journal import Journal, generation_folder
 from chainstay.storage.live_output import LiveOutput
@@ -103,6 +105,7 @@ class BatchContext:
             # An attempt that died has told Temporal how far its journal had come.
             mark = mark.merged(JournalMark(**(activity.info().heartbeat_details or [{}])[0].get("mark", {})))
         about = {"flow": batch.run.flow, "step": batch.step, "table": self.table, "at": time.time()}
+        about |= {"outer_rows": batch.outer_rows} if batch.outer_rows else {}
         folder = generation_folder(batch.run, batch.unit, batch.run.generation)
         self.journal: Journal = journal or Journal(runtime.blobs, folder, about, mark, batch.witness)
         self.began: float = outer.began if outer else time.monotonic()
@@ -122,6 +125,12 @@ class BatchContext:
         """The blobs that rows share, and that are known to be there."""
         self.cancels_tasks = False
         """The run has been cancelled, and its jobs are walked only to find the tasks that they left running."""
+        self.tokens_used = 0
+        """By a table's rows, beyond what the workflow has counted."""
+        self.key_awaited = False
+        """A call has given way to an inline job of this table that holds its `once` key."""
+        self.key_freed = False
+        """A job has ended since, so another pass is due."""
 
     @property
     def stopping(self) -> bool:
@@ -130,7 +139,26 @@ class BatchContext:
 
     @property
     def is_over(self) -> bool:
-        return self.stopping or time.monotonic() > min(self.began + self.slice_seconds, self._ends)
+        is_late = time.monotonic() > min(self.began + self.top.slice_seconds, self._ends)
+        return is_late or self.stopping or self.top.is_over_budget
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.batch.tokens_left is not None and self.tokens_used > max(self.batch.tokens_left, 0)
+
+    @property
+    def spent(self) -> Usage:
+        """What the workflow has counted for the table's rows. Message batches are counted apart from those."""
+        return {} if isinstance(self.step, ClaudeStep) and self.step.is_batched else self.batch.spent
+
+    def spend(self, entry: Entry, usage: Usage) -> None:
+        """A job may run for long, so the calls inside it count towards the budget as they end."""
+        entry["usage"] = add_counts(entry.get("usage", {}), usage)
+        if self.top is not self:
+            self.top.tokens_used += total_tokens(usage)
+
+    def extend_slice(self) -> None:
+        self.top.slice_seconds = max(self.top.slice_seconds, time.monotonic() - self.began + SLICE_SECONDS)
 
     def now(self) -> float:
         """Never behind the workflow's clock, which has already waited out any back-off that was left to it."""

@@ -5,6 +5,7 @@ import math
 import time
 from typing import cast
 
+from chainstay.engine import once
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.carry_over import carry_over
@@ -16,7 +17,7 @@ from chainstay.json_values import digest, dumps, is_list, kind_of
 from chainstay.protocol.batch import BatchResult, Outcome
 from chainstay.protocol.interrupts import BatchInterruptError
 from chainstay.protocol.messages import Value
-from chainstay.protocol.record import Counts, Failure, Preview
+from chainstay.protocol.record import Counts, Failure, Preview, add_counts
 from chainstay.storage import result_pages
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import check_done
@@ -38,6 +39,9 @@ class BatchPass:
         self._journal = shared.journal
         self._blobs = shared.runtime.blobs
         self.took_jobs = False
+        self.has_tasks = False
+        self.has_doubt = False
+        """A row's write is in doubt, or may become so unless the table goes on."""
 
     async def attempt(self) -> BatchResult:
         """As `run`, with what ends it early as its result."""
@@ -76,6 +80,8 @@ class BatchPass:
             self._journal.mark.done = len(done)
         scheduler = RowScheduler(self._shared, self._pipeline, source, done)
         await scheduler.run()
+        self.has_tasks = bool(scheduler.tasks)
+        self.has_doubt = scheduler.tally.in_doubt
         outcome = (
             self._single_outcome(scheduler) if source is None else await self._table_outcome(scheduler, source, preview)
         )
@@ -159,6 +165,10 @@ class BatchPass:
             or not (stopped or len(scheduler.done) == len(source.pages))
         ):
             return None
+        if len(scheduler.done) < len(source.pages):
+            await scheduler.count_unopened()
+            if scheduler.has_parked or shared.recorded.inside(self._step):
+                await once.abandon(self._blobs, once.table_marker(shared))
         done = [scheduler.done[number] for number in sorted(scheduler.done)]
         diverted = sum((rows.Diverted(dict(page.diverted)) for page in done), rows.Diverted())
         if shared.top is shared and shared.inner_preview.calls:
@@ -172,7 +182,7 @@ class BatchPass:
             rows=counts,
             attempts=total.attempts,
             age=None if self._journal.has_added else 0,
-            usage=total.usage,
+            usage=add_counts(total.usage, {name: -count for name, count in shared.spent.items()}),
             wrote=total.wrote,
             partial=total.partial,
             notes=[*_notes(total.differs, total.wrote, total.confirmed), *rows.diversion_notes(diverted)],
@@ -195,10 +205,13 @@ class BatchPass:
         """A person is asked only after a whole pass, so that the request covers every row that it will."""
         result = scheduler.interrupted or BatchResult()
         result.jobs = self._pipeline.dispatch.jobs
-        if self._shared.table and (result.jobs or self._shared.batch.busy or scheduler.listening):
+        if self._shared.table and (
+            result.jobs or self._shared.batch.busy or scheduler.listening or scheduler.has_parked
+        ):
             result.progress = {name: self._shared.progress[name] for name in ("phase", "total", "done", "failed")}
         if not (scheduler.cut_short or result.jobs or self._shared.batch.busy):
             result.waits, result.listening = scheduler.waits.all(), bool(scheduler.listening)
+            result.spent = scheduler.tally.usage if scheduler.has_parked else {}
             if result.listening:
                 event = self._shared.secrets.redact(scheduler.first_event)
                 result.progress = (result.progress or {}) | {"event": event, "listening": scheduler.listening}

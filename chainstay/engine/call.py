@@ -22,7 +22,7 @@ from chainstay.flow.step import Step
 from chainstay.json_values import Row
 from chainstay.protocol.batch import Batch
 from chainstay.protocol.messages import Options, Run, Value
-from chainstay.protocol.record import Usage, add_counts, total_tokens
+from chainstay.protocol.record import Usage, total_tokens
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.entries import Entry
 from chainstay.storage.events import Inbox
@@ -232,7 +232,7 @@ class CallContext:
 
     def spend(self, usage: Usage) -> int:
         """Counts tokens that the call has used before it ends, and gives its total."""
-        self._entry["usage"] = add_counts(self._entry.get("usage", {}), usage)
+        self._shared.spend(self._entry, usage)
         return total_tokens(self._entry["usage"])
 
     def has_written(self) -> None:

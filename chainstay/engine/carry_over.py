@@ -35,7 +35,7 @@ async def carry_over(shared: BatchContext, pipeline: CallPipeline, source: Table
         if index in entered[page]:
             continue
         old = await earlier.entry(call)
-        if old.get("inline"):
+        if old.get("inline") or old.get("torn"):
             old = old | Entry(
                 i=index, state=old["state"], earlier=[*old.get("earlier", ()), (call.generation, *call.place)]
             )

@@ -109,7 +109,7 @@ class Dispatch:
         return await self._sender.clear(call, rows)
 
     async def _delegate(self, row: TableRow, call: Call, context: CallContext) -> bool | None:
-        entry = row.entry
+        entry, claim = row.entry, row.entry.get("shared")
         if not await self._clear([row], call):
             return None
         # A job that began before its step had a key carries on in the run's own journal.
@@ -120,7 +120,8 @@ class Dispatch:
         goes_on = context.is_inline and "at" in entry
         entry["attempts"] = entry.get("attempts", 0) + (not goes_on)
         entry.pop("due", None)
-        entry.setdefault("at", time.time())
+        entry.pop("asleep", None)
+        entry.setdefault("at", self._shared.now() if context.is_inline else time.time())
         job = None if context.is_inline else await call.send()
         move(entry, "delegate")
         entry.update({"job": True, "resumable": call.resumable})
@@ -129,7 +130,7 @@ class Dispatch:
             place = {"key": entry["key"], "page": row.page, "index": entry["i"], "run": inside}
             self.jobs.append(job.model_copy(update=place))
             return True
-        if shares or not goes_on:
+        if not goes_on or tuple(claim or ()) != entry.get("shared", ()):
             self._record(row)
         job, cancelled = await self._run_inline(row, call, context)
         if job.outcome:

@@ -18,7 +18,7 @@ from chainstay.storage.once_keys import KeyRecord
 _MOVED = (
     "Its sub-flow or agent has written, and would now run in another way, which might repeat that write. That follows "
     "from adding or removing the step's `for_each` or `repeat`, or inside it `remember`, `state`, `run.callback_url`, "
-    "`max_cost` or `via: batch`. Put it back as it was."
+    "`max_cost`, `max_total_tokens` or `via: batch`. Put it back as it was."
 )
 
 
@@ -56,7 +56,8 @@ class Placement:
             return False
         batched = any(isinstance(one, ClaudeStep) and one.is_batched for each in self._flows for one in each.flow.steps)
         return not batched and not any(
-            each.has_state or each.has_callback or each.flow.max_cost for each in self._flows
+            each.has_state or each.has_callback or each.flow.max_cost or each.flow.max_total_tokens
+            for each in self._flows
         )
 
     @cached_property

@@ -9,6 +9,7 @@ import os
 import shlex
 import time
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps
 from chainstay.storage import once_keys
+from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import ANY_TIME, Entry
 from chainstay.storage.once_keys import KeyRecord, KeySet
 from chainstay.storage.values import serialise
@@ -27,6 +29,22 @@ from chainstay.templates.render import WATCHER, render_text
 
 _CALL_POLL = 0.1
 _JOB_POLL = 6.0
+markers_around: ContextVar[tuple[str, ...]] = ContextVar("markers_around", default=())
+"""Inside an inline job, the markers of that job and of all the tables and jobs around it."""
+
+
+def table_marker(shared: BatchContext) -> str:
+    return f"{shared.journal.folder}/abandoned"
+
+
+def markers_of_jobs(shared: BatchContext) -> list[str]:
+    """Those around the jobs of a batch's step."""
+    return [*markers_around.get(), *[table_marker(shared)] * shared.table]
+
+
+async def abandon(blobs: Blobs, marker: str) -> None:
+    """A table or a job has ended with jobs parked inside it, at any depth. This frees the keys that those hold."""
+    await blobs.put(marker, b"true")
 
 
 class OtherSystemError(ChainstayError):
@@ -52,6 +70,7 @@ class OnceKeys:
         self._blobs = shared.runtime.blobs
         self._run = shared.batch.run
         self._holder = f"{self._run.journal}#{self._run.generation}"
+        self._attempt = f"{shared.top.batch.run.journal}#{shared.top.batch.run.generation}"
         self._sets: dict[System, KeySet] = {}
         self._opening = asyncio.Lock()
         self._texts: dict[int, str] = {}
@@ -131,9 +150,18 @@ class OnceKeys:
         """Why the call may not claim a key that has no success yet."""
         if record is None or ("journal" in record and "holder" not in record):
             return None
-        if "holder" in record and record["run"] == self._run.id:
-            is_busy = record["call"] in self._jobs or (record.get("inline") and record["holder"] == self._holder)
-            return Held() if is_busy and record["call"] != entry["key"] else None
+        is_ours = "holder" in record and record["run"] == self._run.id
+        if is_ours and record["call"] == entry["key"]:
+            return None
+        if any([await self._blobs.exists(marker) for marker in record.get("within", ())]):
+            return None
+        if is_ours and record.get("attempt") == self._attempt:
+            if record["within"][0] != table_marker(self._shared.top):
+                return Held(_JOB_POLL)
+            self._shared.top.key_awaited = True
+            return Held()
+        if is_ours:
+            return Held() if record["call"] in self._jobs else None
         if "holder" in record:
             return Held(_JOB_POLL) if await describe_open(activity.client(), record["run"]) else None
         if record.get("call") == entry["key"]:
@@ -180,12 +208,14 @@ class OnceKeys:
             else:
                 journal, generation = f"{once_keys.JOBS}/{os.urandom(16).hex()}", 0
             new = self._record(entry, record) | {"journal": journal, "generation": generation, "holder": self._holder}
-            new["inline"] = entry.get("inline", False)
+            if entry.get("inline"):
+                new.update({"inline": True, "within": markers_of_jobs(self._shared), "attempt": self._attempt})
             await self._blobs.put(f"{journal}/{once_keys.OWNER}", dumps([entry["once"], self._run.root]))
             if not await once_keys.swap(self._blobs, entry["once"], record, new):
                 return False
             entry["shared"] = (journal, generation)
-        self._jobs.add(entry["key"])
+        if not entry.get("inline"):
+            self._jobs.add(entry["key"])
         return True
 
     async def remember(self, entry: Entry, output: Any) -> None:

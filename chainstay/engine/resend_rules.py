@@ -25,7 +25,7 @@ from chainstay.flow.step import CallStep
 from chainstay.json_values import follow, shorten
 from chainstay.notation import notations_in
 from chainstay.protocol.batch import Job
-from chainstay.protocol.record import Failure, Usage, add_counts
+from chainstay.protocol.record import Failure, Usage
 from chainstay.storage import large_rows
 from chainstay.storage.entries import ANY_TIME, Doubt, Entry, Setback
 from chainstay.storage.once_keys import KeyRecord
@@ -305,7 +305,7 @@ class ResendRules:
     def _spend(self, entry: Entry, usage: Usage | None) -> None:
         if usage:
             record_tokens(self._batch.run.flow, usage)
-            entry["usage"] = add_counts(entry.get("usage", {}), usage)
+            self._shared.spend(entry, usage)
 
     def _fail(self, entry: Entry, event: Event, code: str, message: str, details: dict[str, Any] | None = None) -> None:
         move(entry, event)

@@ -1,7 +1,6 @@
 """Takes a table's rows through the call pipeline, `concurrency` at a time, holding only the pages under way."""
 
 import asyncio
-import heapq
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from chainstay.engine import waits
 from chainstay.engine.activity_errors import NOT_THE_CALLS_FAULT
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call_pipeline import CallPipeline
+from chainstay.engine.due_rows import DueRows
 from chainstay.engine.once import OtherSystemError
 from chainstay.engine.sender import Parked, TableRow
 from chainstay.engine.task_lanes import TaskLanes
@@ -28,6 +28,8 @@ BREAKER = 50
 _SHORT_WAIT = 5.0
 """A longer wait is left to the workflow."""
 _MOST_BACKING_OFF = 256
+_MOST_PAGES_ASLEEP = 40
+"""With more pages than this in memory, a row that sleeps is left to the next pass."""
 _PROBLEMS_SHOWN = 10
 _PROBLEMS_SOUGHT = 1000
 _JOBS_PER_LANE = 4
@@ -73,15 +75,13 @@ class RowScheduler:
         self._lanes = 1 if source is None or self._first_only else self._step.concurrency
         self._chunk = 0 if source is None else self._step.rows_per_call or 0
         self._filling = asyncio.Lock()
-        self._room = 1 if self._first_only else _MOST_BACKING_OFF + self._lanes * self._chunk
-        """No new row starts while this many are backing off."""
         self._unopened = deque(
             number for number in range(1 if source is None else len(source.pages)) if number not in done
         )
         self._open: dict[int, _OpenPage] = {}
         self._opening = asyncio.Lock()
         self._queue: deque[TableRow] = deque()
-        self._backing_off: list[tuple[float, int, TableRow]] = []
+        self._due = DueRows(1 if self._first_only else _MOST_BACKING_OFF + self._lanes * self._chunk)
         self.tasks = TaskLanes(shared, self._lanes)
         self._streak = 0
         self._problems: list[tuple[int, str]] = []
@@ -92,7 +92,9 @@ class RowScheduler:
         self.tally = result_pages.Tally()
         for number in sorted(done):
             self.tally.add(done[number].tally)
-        self._tokens = total_tokens(self.tally.usage)
+        self._counts_tokens = source is not None and shared.top is shared
+        if self._counts_tokens:
+            shared.tokens_used = total_tokens(self.tally.usage) - total_tokens(shared.spent)
         self.waits = waits.Waits(shared.batch, table=source is not None)
         self.wake_at = 0.0
         self.listening = 0
@@ -105,7 +107,7 @@ class RowScheduler:
         """A failure that is no single row's."""
         self.cut_short = False
         self.cancelled = False
-        self._has_parked = shared.top is not shared
+        self.has_parked = shared.top is not shared
         self.interrupted: BatchResult | None = None
         counts = self.tally.counts
         self._progress = {} if source is None else shared.progress
@@ -135,6 +137,18 @@ class RowScheduler:
             raise self._fault
         for page in self._open.values():
             self.tally.add(result_pages.tally(row.entry for row in page.rows))
+        if self._shared.key_freed:
+            self._wake_by(self._shared.now())
+        if self._counts_tokens and self._shared.is_over_budget:
+            self.halt = Failure(code="too_large", message="The run has used more than its `max_total_tokens`.")
+
+    async def count_unopened(self) -> None:
+        """For a step that stops early: an earlier pass may have written, and used tokens, further on."""
+        for number in self._unopened:
+            if not (entries := (await self._shared.journal.open(number)).entries):
+                break
+            found = result_pages.tally(entries.values())
+            self.tally.add(result_pages.Tally(wrote=found.wrote, usage=found.usage))
 
     async def _lane(self) -> None:
         """One of `concurrency` loops that each call a row at a time.
@@ -179,8 +193,8 @@ class RowScheduler:
         return bool(row or chunk) and not self.cut_short
 
     def _has_row_at_hand(self) -> bool:
-        is_due = self._backing_off and self._backing_off[0][0] <= self._shared.now()
-        return bool(is_due or ((self._queue or self._unopened) and len(self._backing_off) < self._room))
+        is_due = self._due and self._due.first_due <= self._shared.now()
+        return bool(is_due or ((self._queue or self._unopened) and self._due.has_room))
 
     async def _count(self, row: TableRow) -> None:
         if self._place(row):
@@ -221,37 +235,41 @@ class RowScheduler:
         return None
 
     async def _next(self) -> TableRow | None:
+        due, shared = self._due, self._shared
         while not self._should_stop():
-            delay = self._backing_off[0][0] - self._shared.now() if self._backing_off else 0
-            if self._backing_off and delay <= 0:
-                return heapq.heappop(self._backing_off)[2]
-            if len(self._backing_off) < self._room and (self._queue or self._unopened or self._opening.locked()):
-                if self._queue:
-                    return self._queue.popleft()
-                await self._open_next()
-            elif self._backing_off and self._would_hold_others(self._backing_off[0][0]):
-                self._wake_by(self._backing_off[0][0])
+            may_start = due.has_room and bool(self._queue or self._unopened or self._opening.locked())
+            if due and not may_start and self._would_hold_others():
+                self._wake_by(due.first_due)
                 break
-            elif self._backing_off:
-                await self._shared.idle(delay)
+            if due and (row := due.take(shared.now(), new_row_waits=may_start)):
+                return row
+            if may_start and self._queue:
+                return self._queue.popleft()
+            if may_start:
+                await self._open_next()
+            elif due:
+                await shared.idle(due.first_due - shared.now())
             else:
                 break
         return None
 
-    def _would_hold_others(self, due: float) -> bool:
-        """Whether to end the pass rather than wait for a row that is `due`.
+    def _would_hold_others(self) -> bool:
+        """Whether to end the pass rather than come back to a row.
 
         A job may poll for hours, and other rows' decisions, events and timers are only acted on between passes.
         """
-        is_needed = self.waits or self.listening or 0 < self.wake_at < due or self._shared.top is not self._shared
-        return self._has_parked and bool(is_needed) and not (self._queue or self._unopened)
+        shared, due = self._shared, self._due.first_due
+        if not self.has_parked or self._queue or self._unopened or (due <= shared.now() and not self._due.asleep):
+            return False
+        is_awaited = self.waits or self.listening or shared.key_freed or shared.top is not shared
+        return bool(is_awaited or 0 < self.wake_at < due)
 
     def _wake_by(self, due: float | None) -> None:
         self.wake_at = min(filter(None, (self.wake_at, due)), default=0)
 
     def _should_stop(self) -> bool:
         shared = self._shared
-        if not (self._queue or self._unopened or self._backing_off):
+        if not (self._queue or self._unopened or self._due):
             return not self._opening.locked()
         jobs = len(self._pipeline.dispatch.jobs) + len(shared.batch.busy)
         over = shared.stopping if self._checking else shared.is_over
@@ -265,13 +283,15 @@ class RowScheduler:
                 number = self._unopened.popleft()
                 rows = await open_rows(self._shared, self._source, number)
                 self._open[number] = _OpenPage(rows, len(rows))
+                if self._counts_tokens:  # The calls inside these jobs count what they use from here on.
+                    begun = (row.entry for row in rows if row.entry.get("inline") and not row.entry.get("kept"))
+                    self._shared.tokens_used += sum(total_tokens(entry.get("usage", {})) for entry in begun)
                 self._queue.extend(sorted(rows, key=lambda row: row.entry["state"] != "working"))
 
     def _place(self, row: TableRow) -> bool:
         """Counts a row after its attempt. False if this pass comes back to it."""
         entry = row.entry
         state = entry["state"]
-        due = entry.get("due", 0)
         if row.parked:
             return self._park(row, row.parked)
         if state == "working" and not self._checking:
@@ -279,11 +299,8 @@ class RowScheduler:
             return False
         if self._is_unfinished(entry):
             # Temporal makes a single call's next attempt, so that its history shows each one.
-            by_temporal = self._source is None and self._pipeline.rules.retrying
-            if due - self._shared.now() <= _SHORT_WAIT and not by_temporal:
-                heapq.heappush(self._backing_off, (due, entry["i"], row))
+            if self._comes_back(row, may=not (self._source is None and self._pipeline.rules.retrying)):
                 return False
-            self._wake_by(due)
         elif state == "listening":
             self.listening += 1
             self.first_event = self.first_event or entry["event"]
@@ -298,21 +315,31 @@ class RowScheduler:
             row.inner = {}
         if self._checking or state in SETTLED:
             self._progress["done"] += 1
-        if "usage" in entry and not entry.get("kept") and self._source is not None:
-            self._tokens += total_tokens(entry["usage"])
-            self.cut_short |= self._shared.batch.tokens_left is not None and self._over_budget()
+        if "usage" in entry and self._counts_tokens and not (entry.get("kept") or entry.get("inline")):
+            self._shared.tokens_used += total_tokens(entry["usage"])
+            self.cut_short |= self._shared.is_over_budget
         return True
 
+    def _comes_back(self, row: TableRow, *, may: bool = True) -> bool:
+        """Whether this pass takes the row again when it is due. If not, the next one does."""
+        due = row.entry.get("due", 0)
+        self.has_parked |= "inline" in row.entry
+        is_crowded = row.entry.get("asleep") and len(self._open) > _MOST_PAGES_ASLEEP
+        if may and due - self._shared.now() <= _SHORT_WAIT and not is_crowded:
+            self._due.add(row)
+            return True
+        self._wake_by(due)
+        return False
+
     def _park(self, row: TableRow, parked: Parked) -> bool:
-        row.parked, self._has_parked = None, True
-        if parked.due and not (parked.entries or parked.waits or parked.event):
+        row.parked, self.has_parked = None, True
+        if parked.is_timed and parked.has_task:
             row.entry["due"] = parked.due
-            if parked.has_task:
-                self.tasks.add(row)
-                return False
-            if parked.due - self._shared.now() <= _SHORT_WAIT:
-                heapq.heappush(self._backing_off, (parked.due, row.entry["i"], row))
-                return False
+            self.tasks.add(row)
+            return False
+        if parked.is_timed:
+            return not self._comes_back(row)
+        self._shared.extend_slice()  # Each pass walks these rows again, and must also get beyond them.
         for entry in parked.entries:
             self.waits.add(entry)
         self.waits.nested += parked.waits
@@ -326,11 +353,6 @@ class RowScheduler:
         if self._checking:
             return entry["state"] == "new" and entry.get("due", 0) > self._shared.now()
         return entry["state"] == "confirming" or (entry["state"] == "new" and "due" in entry)
-
-    def _over_budget(self) -> bool:
-        if self._tokens > cast(int, self._shared.batch.tokens_left):
-            self.halt = Failure(code="too_large", message="The run has used more than its `max_total_tokens`.")
-        return self.halt is not None
 
     def _failed(self, entry: Entry) -> None:
         self._progress["failed"] += 1
@@ -348,7 +370,7 @@ class RowScheduler:
             self.halt = Failure(**error)
         unreachable = error["code"] in ("auth", "connection")
         self._streak = self._streak + 1 if unreachable else 0
-        if self._streak >= BREAKER * (self._chunk or 1):
+        if self._streak == BREAKER * (self._chunk or 1):
             message = f"{self._streak:,} rows in a row failed, so the rest were not tried. The last: {error['message']}"
             self.halt = Failure(code=error["code"], message=message)
         # The check goes on past a bad row, to report them together.

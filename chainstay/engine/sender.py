@@ -41,6 +41,14 @@ class Parked:
     """What the tables inside the job wait for."""
     event: str = ""
     has_task: bool = False
+    backs_off: bool = False
+    for_key: bool = False
+    """It waits for another row of the table to give up a `once` key."""
+
+    @property
+    def is_timed(self) -> bool:
+        """It waits for nothing but time."""
+        return bool(self.due) and not (self.entries or self.waits or self.event or self.for_key)
 
     def add(self, other: "Parked") -> None:
         self.due = min(filter(None, (self.due, other.due)), default=0)
@@ -48,6 +56,8 @@ class Parked:
         self.waits += other.waits
         self.event = self.event or other.event
         self.has_task |= other.has_task
+        self.backs_off |= other.backs_off
+        self.for_key |= other.for_key
 
 
 @dataclass(slots=True)

@@ -23,14 +23,19 @@ def wait_id(batch: Batch, *what: Any) -> str:
     """The id holds the stored format's version, since an upgraded run numbers its waits afresh and must not match old
     decisions.
     """
-    return f"{batch.step}-{digest(dumps([FORMAT, batch.run.journal, batch.run.generation, batch.unit, *what]))[:8]}"
+    return f"{batch.step}-{digest(dumps([FORMAT, *place_of(batch), *what]))[:8]}"
+
+
+def place_of(batch: Batch) -> list[Any]:
+    """What tells a batch's waits from those of every other."""
+    return [batch.asks_as] if batch.asks_as else [batch.run.journal, batch.run.generation, batch.unit]
 
 
 def park(batch: Batch, entry: Entry, event: Event, ask: dict[str, Any]) -> None:
     """The rows of a table share one wait of each kind, except that each question is its own."""
     move(entry, event)
     entry["ask"], state = ask, entry["state"]
-    entry["wait"] = wait_id(batch, batch.asked, state, entry.get("unit", entry["i"]) if state == "question" else None)
+    entry["wait"] = wait_id(batch, batch.asked, state, entry["key"] if state == "question" else None)
 
 
 def apply_decisions(batch: Batch, entry: Entry) -> bool:

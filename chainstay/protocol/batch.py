@@ -93,6 +93,10 @@ class Batch(Message):
     in_round: bool = False
     in_row: bool = False
     """It is inside the job of a table's row."""
+    outer_rows: list[int] = Field(default_factory=list)
+    """For a table inside inline jobs, the numbers of their rows, outermost first."""
+    asks_as: str = ""
+    """For a single call inside inline jobs, names the waits that their rows share, whichever journal each is in."""
     asked: int = 0
     """Goes into the ids of this batch's new waits, to tell them from those that a person may already have seen."""
     decisions: dict[str, Decision] = Field(default_factory=dict)
@@ -101,6 +105,8 @@ class Batch(Message):
     """The keys of the jobs that the workflow still has."""
     fail_unknown: bool = False
     tokens_left: int | None = None
+    spent: Usage = Field(default_factory=dict)
+    """What the workflow has already counted, from the `spent` of earlier batches."""
     mark: JournalMark = Field(default_factory=JournalMark)
     witness: str | None = None
     """The blob that the run synced last. No write is sent while the store lacks it."""
@@ -122,7 +128,7 @@ class BatchResult(Message):
     progress: dict[str, Any] | None = None
     """How far the step has come, for the record while no activity reports it."""
     spent: Usage = Field(default_factory=dict)
-    """All that the step's message batches have used in this generation, which its outcome leaves out."""
+    """All that the step's message batches, or its rows that wait, have used so far. Its outcome leaves that out."""
     took_jobs: bool = False
     """The batch's `finished` jobs are in the journal, so the workflow can drop them."""
     wake_in: float = 0

@@ -93,7 +93,7 @@ class Progress(Message):
     jobs: list[Job] = Field(default_factory=list)
     mark: JournalMark = Field(default_factory=JournalMark)
     spent: Usage = Field(default_factory=dict)
-    """What has been counted of its message batches."""
+    """What has been counted before its outcome."""
     outcome: Outcome | None = None
 
 

@@ -90,6 +90,7 @@ def _call(about: dict[str, Any], entry: Entry) -> dict[str, Any]:
         "flow": flow,
         "step": step,
         "row": entry["i"] + 1 if about["table"] else None,
+        "outer_rows": about.get("outer_rows", []),
         "connection": request.get("connection"),
         "tool": request.get("tool"),
         "arguments": request.get("arguments"),

@@ -70,7 +70,13 @@ class Entry(TypedDict, total=False):
     of: tuple[str, str]
     """For a call inside an inline job, its flow and step."""
     table: dict[str, Any]
-    """For a table inside such a job, its journal's `mark`, or in the end its `outcome`."""
+    """For a table inside such a job, its journal's `mark` or in the end its `outcome`, and any `doubt`."""
+    asleep: bool
+    """Such a job is `due` for a timer, and not because a call of its is backing off."""
+    holds_doubt: bool
+    """Such a job is parked with a write that has no answer."""
+    place: dict[str, Any]
+    """The round that such a job has come to."""
     attempts: int
     setbacks: list[Setback]
     """The last few attempts after which it was tried again."""

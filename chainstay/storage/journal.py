@@ -175,7 +175,7 @@ class Journal:
         self.about = about | {"by": os.urandom(6).hex()}
         self._lengths: dict[int, int] = {}
         self._pending: dict[int, list[tuple[bytes, bool, bool]]] = {}
-        """For each page, its entries as JSON, with whether each must be synced and whether it is a success."""
+        """For each page, its entries as JSON, with whether each must be synced and whether it may be reported late."""
         self._flushing: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
 
@@ -192,7 +192,7 @@ class Journal:
     def add(self, page: int, entry: Entry) -> None:
         self.has_added = True
         only_read = entry.get("write") is False and not entry.get("job") and "unit" not in entry
-        self._pending.setdefault(page, []).append((dumps(entry), not only_read, entry["state"] == "ok"))
+        self._pending.setdefault(page, []).append((dumps(entry), not only_read, _settles_doubt(entry)))
 
     async def flush(self) -> None:
         """Returns once everything added so far is stored. Callers that come together share one segment."""
@@ -255,6 +255,11 @@ class Journal:
             if not await self.blobs.exists(witness):
                 raise lost_entries(self.blobs, witness)
         self._witnesses, self.mark.newest = {key}, key
+
+
+def _settles_doubt(entry: Entry) -> bool:
+    """Inside an inline job only a write's success does. Any other would fork the job that another attempt walks."""
+    return entry["state"] == "ok" and "inline" not in entry and ("unit" not in entry or bool(entry.get("unsafe")))
 
 
 def _is_late(content: bytes) -> bool:

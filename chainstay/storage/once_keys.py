@@ -60,6 +60,10 @@ class KeyRecord(TypedDict, total=False):
     """They were made inside a table's activity, which records them in its own way."""
     holder: str
     """The journal and generation of the run whose job has the key. Absent once the job has ended."""
+    within: list[str]
+    """For an inline job, the markers of the tables and jobs around it. Once one is there, it will not go on."""
+    attempt: str
+    """The journal and generation of the outermost of those."""
     wrote: bool
 
 

@@ -14,6 +14,8 @@ from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import page_folder, read_page
 from chainstay.storage.values import Page, Table, Values
 
+_UNANSWERED = ("sending", "working", "doubt", "confirming")
+
 
 class Tally(Message):
     """What a number of settled rows come to."""
@@ -22,6 +24,7 @@ class Tally(Message):
     attempts: int = 0
     usage: Usage = {}
     wrote: bool = False
+    in_doubt: bool = False
     partial: bool = False
     differs: bool = False
     confirmed: int = 0
@@ -33,6 +36,7 @@ class Tally(Message):
         self.attempts += other.attempts
         self.usage = add_counts(self.usage, other.usage)
         self.wrote |= other.wrote
+        self.in_doubt |= other.in_doubt
         self.partial |= other.partial
         self.differs |= other.differs
         self.confirmed += other.confirmed
@@ -60,6 +64,12 @@ class Source(NamedTuple):
     """A digest of all that its calls were made from. A retry with the same can take the rows over by position."""
 
 
+def _leaves_doubt(entry: Entry) -> bool:
+    if entry["state"] in SETTLED:
+        return entry["state"] == "failed" and entry["error"]["code"] == "outcome_unknown"
+    return entry.get("holds_doubt", False) or (entry["state"] in _UNANSWERED and entry.get("unsafe", True))
+
+
 def tally(entries: Iterable[Entry]) -> Tally:
     entries = list(entries)
     settled = [entry for entry in entries if entry["state"] in SETTLED]
@@ -75,7 +85,8 @@ def tally(entries: Iterable[Entry]) -> Tally:
             remembered=sum(entry["state"] == "ok" and "remembered" in entry for entry in settled),
         ),
         attempts=sum(entry.get("attempts", 0) for entry in settled),
-        wrote=any(entry.get("write") for entry in settled),
+        wrote=any(entry.get("write") or (entry["state"] not in SETTLED and "inline" in entry) for entry in entries),
+        in_doubt=any(map(_leaves_doubt, entries)),
         partial=bool(failures) or any(entry.get("partial") for entry in settled),
         differs=any(entry.get("differs") for entry in settled),
         confirmed=sum("confirmed" in entry for entry in settled),
@@ -135,7 +146,7 @@ def shape(
             kept.append(rows.failed(item, step.id, entry["error"]["code"], entry["error"]["message"]))
         elif state == "skipped":
             kept += [] if "dropped" in entry else [rows.untouched(item)]
-        elif state in ("sending", "working", "doubt", "confirming"):
+        elif state in _UNANSWERED:
             kept.append(rows.failed(item, step.id, "outcome_unknown", "It was sent, and no answer is recorded."))
         else:
             kept.append({**rows.as_row(item), "_success": False if rows.has_failed(item) else None})

@@ -37,8 +37,13 @@ class Decisions:
         own = [_in_row(each.wait, each.row) for each in self._pending.values() if each.shown and not each.decision]
         return own + [_in_row(wait, child.row) for child in self._run.state.children.values() for wait in child.waits]
 
-    async def ask(self, unit: Unit, waits: list[Wait], at_most: float | None) -> dict[str, Decision]:
-        """Returns once any of the waits is decided. Those that are not keep their deadlines for the next time."""
+    async def ask(
+        self, unit: Unit, waits: list[Wait], at_most: float | None, events: int | None
+    ) -> dict[str, Decision]:
+        """Returns once any of the waits is decided, or more than so many `events` have come for the unit's other rows.
+
+        The waits that are not decided keep their deadlines for the next time.
+        """
         run = self._run
         if run.state.run.options.quiet:  # Nobody would hear of it, and it would keep its parent from ending.
             message = f"A `notify` flow cannot wait for a person. {waits[0].message}"
@@ -51,8 +56,13 @@ class Decisions:
         unheard = (each for each in own if each.wait.notify and not each.announced)
         self._announcements += [asyncio.create_task(self._announce(each)) for each in unheard]
         limits = [limit for limit in (at_most, *map(_time_left, own)) if limit is not None]
+
+        def is_woken() -> bool:
+            has_event = events not in (None, run.events_come) and not run.events_unstored
+            return has_event or (for_login and run.unpauses != woken)
+
         await run.until(
-            lambda: any(each.decision for each in own) or (for_login and run.unpauses != woken),
+            lambda: any(each.decision for each in own) or is_woken(),
             max(min(limits), 0.001) if limits else None,
         )
         for each in own:

@@ -71,7 +71,8 @@ class StepDriver:
                 return last.outcome
             if last.waits:
                 progress.asked = run.number()
-                progress.decisions |= await self._decisions.ask(unit, last.waits, last.wake_in or None)
+                seen = events if last.listening else None
+                progress.decisions |= await self._decisions.ask(unit, last.waits, last.wake_in or None, seen)
             elif last.paused and not progress.jobs:
                 await self._wait_out(unit, last.paused, unpauses)
             elif last.listening:
@@ -122,6 +123,7 @@ class StepDriver:
             busy=[job.key for job in progress.jobs if not job.outcome],
             fail_unknown=unit.step.fail_unknown,
             tokens_left=self.run.tokens_left,
+            spent=progress.spent,
             mark=progress.mark,
             witness=state.witness,
             session_worker=state.session_worker,

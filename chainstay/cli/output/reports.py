@@ -117,7 +117,7 @@ async def show_audit(runs: Runs, run_id: str, out: Path | None, *, waiting: bool
 
 
 def _describe(line: dict[str, Any]) -> str:
-    place = line["step"] + (f" row {line['row']}" if line.get("row") else "")
+    place = line["step"] + (f" row {'.'.join(map(str, [*line['outer_rows'], line['row']]))}" if line.get("row") else "")
     reason = f": {line['reason']}" if line["reason"] else ""
     decided = f"{line['decision'] or 'approve'} by {line['decided_by']}{reason}" if line["decided_by"] else ""
     if line["kind"] == "decision":

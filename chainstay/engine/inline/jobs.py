@@ -1,13 +1,14 @@
 """Takes a row's job as far as it can go for now."""
 
 import asyncio
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
+from cachetools import LRUCache
+
 from chainstay.clients.workflow_ids import child_id
-from chainstay.engine import queries
+from chainstay.engine import once, queries
 from chainstay.engine.batch_context import HEAVY, BatchContext
 from chainstay.engine.call import Call, CallContext, Prepare
 from chainstay.engine.call_pipeline import CallPipeline
@@ -15,17 +16,19 @@ from chainstay.engine.first_state import TUNING, plan_of
 from chainstay.engine.inline.row_run import RowRun
 from chainstay.engine.inline.steps import InnerSteps
 from chainstay.engine.inner_entries import KEYS_UNIT, EarlierPages, InnerEntries
-from chainstay.engine.once import OnceKeys
 from chainstay.engine.retry_plan import let_recoveries_stand
-from chainstay.engine.sender import TableRow
+from chainstay.engine.sender import Parked, TableRow
 from chainstay.engine.write_ledger import Written, written
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.model import InPlaceFlow
+from chainstay.json_values import digest
 from chainstay.protocol.batch import Job, JournalMark, Outcome
+from chainstay.protocol.interrupts import BatchOverError
 from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Failure
 from chainstay.protocol.state import State, StepState
+from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import Journal, generation_folder
 from chainstay.templates.sandbox import ENVIRONMENT
 from chainstay.walk.flow_run import ParkedError, StoppedError
@@ -34,6 +37,7 @@ from chainstay.walk.jobs import RUNNERS
 from chainstay.walk.units import Unit
 
 _CANCELLED = Failure(code="cancelled", message="The run was stopped.")
+_MOST_PLACES_KEPT = 2000
 
 
 @cache
@@ -53,74 +57,122 @@ class InlineJobs:
         self._shared = shared
         self._earlier = EarlierPages(shared.runtime.blobs)
         self._steps: dict[str, InnerSteps] = {}
+        self._parked: LRUCache[tuple[Any, ...], RowRun] = LRUCache(_MOST_PLACES_KEPT)
+        """Jobs that wait for a time. One that this pass comes back to goes on from its place, and not from the top."""
 
     async def run(self, row: TableRow, call: Call, context: CallContext) -> tuple[Job, bool]:
         """Gives the job, with no outcome if the row is now `parked`, and whether it was cancelled meanwhile."""
-        shared, has_key = self._shared, "shared" in row.entry
+        shared, entry = self._shared, row.entry
         await shared.top.redacted.load()
-        if has_key:
+        if key := entry.get("shared"):
             await shared.journal.commit()  # A retry must find the key's journal before anything is sent from it.
+        name = (entry["key"], *(key or ()))
+        run = self._parked.pop(name, None) or await self._begin(row, call, context)
+        if key:
+            run.steps.reopen()
+        try:
+            cancelled = await self._walk(run, entry)
+        finally:
+            if key:
+                await run.entries.journal.flush()
+                await shared.top.flush_inside()
+                run.steps.close()
+        is_replaced = shared.heartbeat.given_up or shared.top.journal.fenced or run.entries.journal.fenced
+        if is_replaced and run.job.outcome and run.job.outcome.error:  # It could not give up its `once` key.
+            run.interrupt = BatchOverError()
+        if run.job.outcome and (cancelled or not run.interrupt):
+            await self._end(run, entry, run.job.outcome)
+            return run.job, cancelled
+        self._park(run, row)
+        if run.interrupt and not cancelled:
+            raise run.interrupt
+        if run.parked.is_timed:
+            self._parked[name] = run
+        row.parked, run.parked = run.parked, Parked()
+        return run.job, cancelled
+
+    async def _begin(self, row: TableRow, call: Call, context: CallContext) -> RowRun:
+        entry = row.entry
+        if has_key := "shared" in entry:
             entries = context.entries = await self._entries_of_key(row, context)
         else:
             entries = context.entries = row.inside or await self._entries_in_page(row)
         job = await call.send()
-        name = job.data["flow"] if job.kind == "flow" else shared.batch.run.flow
+        job.data = dict(entry.get("place", job.data))
+        name = job.data["flow"] if job.kind == "flow" else self._shared.batch.run.flow
+        steps = (not has_key and self._steps.get(name)) or await self._inner_steps(job, name, context, entries.journal)
         if not has_key:
-            if name not in self._steps:
-                self._steps[name] = await self._inner_steps(job, name, context, entries.journal)
-            return job, await self._walk(row, job, context, self._steps[name], entries)
-        steps = await self._inner_steps(job, name, context, entries.journal)
-        try:
-            return job, await self._walk(row, job, context, steps, entries)
-        finally:
-            await entries.journal.flush()
-            await shared.top.flush_inside()
-            steps.close()
-
-    async def _walk(
-        self, row: TableRow, job: Job, context: CallContext, steps: InnerSteps, entries: InnerEntries
-    ) -> bool:
-        entry, shared = row.entry, self._shared
+            self._steps[name] = steps
         path = f"{entry['unit']}/{entry['key']}" if entries is row.inside else context.job_name
-        run = RowRun(self._state(job, steps), steps, entries, path, self._scope(row, job, context, steps))
-        work = asyncio.create_task(self._work(run, job, steps, entries, path))
-        limit = shared.step.timeout if job.kind == "flow" else None
+        run = RowRun(job, self._state(job, steps), steps, entries, path, self._scope(row, job, context, steps))
+        if entries.earlier and job.kind == "flow":
+            await self._take_up(run)
+        return run
+
+    async def _walk(self, run: RowRun, entry: Entry) -> bool:
+        """Says whether it was cancelled."""
+        work = asyncio.create_task(self._work(run))
+        limit = self._shared.step.timeout if run.job.kind == "flow" else None
         timer, cancelled = None, False
         if limit:
-            late = Failure(code="timeout", message=f"The flow {steps.run.flow} did not end within {limit:g} s.")
-            timer = asyncio.get_running_loop().call_later(entry["at"] + limit - shared.now(), run.stop, late)
+            late = Failure(code="timeout", message=f"The flow {run.steps.run.flow} did not end within {limit:g} s.")
+            timer = asyncio.get_running_loop().call_later(entry["at"] + limit - run.now(), run.stop, late)
         while not work.done():
             try:
                 await asyncio.wait([work])
             except asyncio.CancelledError:
                 cancelled = True
                 run.stop(_CANCELLED)
-        if timer:
+        if timer and limit:
             timer.cancel()
-            run.parked.due = min(run.parked.due or float("inf"), entry["at"] + limit)  # type: ignore[operator]
-        job.outcome = work.result() or (Outcome(error=run.failure) if run.failure else None)
-        if usage := entries.usage(path):
-            entry["usage"] = usage
-        if run.interrupt and not cancelled:
-            raise run.interrupt
-        if job.outcome:
-            await self._account_for_calls(job.outcome, entries, path)
-        else:
-            row.parked = run.parked
+            run.parked.add(Parked(due=entry["at"] + limit))
+        run.job.outcome = work.result() or (Outcome(error=run.failure) if run.failure else None)
         return cancelled
 
-    async def _work(self, run: RowRun, job: Job, steps: InnerSteps, entries: InnerEntries, path: str) -> Outcome | None:
+    async def _work(self, run: RowRun) -> Outcome | None:
         """None if it has stopped, or must wait."""
-        with suppress(StoppedError, ParkedError):
-            if job.kind != "flow":
-                planned = next(step for step in steps.plan if step.id == self._shared.batch.step)
-                return await RUNNERS[job.kind](run, Unit(planned, "job"), job)
-            if entries.earlier:
-                await self._take_up(run, steps, entries, path)
+        once.markers_around.set((*once.markers_of_jobs(self._shared), _marker(run)))
+        try:
+            if run.job.kind != "flow":
+                planned = next(step for step in run.steps.plan if step.id == self._shared.batch.step)
+                return await RUNNERS[run.job.kind](run, Unit(planned, "job"), run.job)
             await GraphWalk(run).ended()
             if not run.failure and all(step.ended for step in run.state.steps.values()):
-                return await self._outcome(run, steps)
+                return await self._outcome(run, run.steps)
+        except (StoppedError, ParkedError):
+            pass
+        except Exception as error:
+            run.fault(error, self._shared.batch.step)
         return None
+
+    def _park(self, run: RowRun, row: TableRow) -> None:
+        """Enters what a pass must know of the job without walking it."""
+        entry, parked, before = row.entry, run.parked, row.entry.copy()
+        if run.top.tokens_used and (usage := run.entries.usage(run.path)):
+            entry["usage"] = usage
+        if parked.is_timed and not (parked.has_task or run.interrupt):
+            entry.update({"due": parked.due, "asleep": not parked.backs_off})
+        if run.job.kind == "repeat" and not run.job.data.get("collected"):
+            entry["place"] = dict(run.job.data)
+        if parked.has_task or parked.backs_off or not parked.is_timed or entry.get("holds_doubt"):
+            entry["holds_doubt"] = bool(_first_doubt(run))
+        if entry != before:
+            self._shared.journal.add(row.page, entry)
+
+    async def _end(self, run: RowRun, entry: Entry, outcome: Outcome) -> None:
+        """A write in doubt is the job's failure, whatever else went wrong, or a fallback would repeat it."""
+        if usage := run.entries.usage(run.path):
+            entry["usage"] = usage
+        entry.pop("place", None)
+        outcome.wrote = run.entries.has_write(run.path)
+        run.top.key_freed |= run.top.key_awaited
+        if not (error := outcome.error):
+            return
+        if error.code != "outcome_unknown" and (doubt := _first_doubt(run)):
+            message = f"{error.message} A write of the step {doubt['of'][1]} is in doubt."
+            outcome.error = Failure(code="outcome_unknown", message=message, details=error.details)
+        if any(each.get("job") and each["state"] not in SETTLED for each in run.entries.under(run.path)):
+            await once.abandon(self._shared.runtime.blobs, _marker(run))
 
     async def _outcome(self, run: RowRun, steps: InnerSteps) -> Outcome:
         state, top = run.state, self._shared.top
@@ -136,20 +188,9 @@ class InlineJobs:
             output = None
         return state.outcome(Value(data={"result": output}), None)
 
-    async def _account_for_calls(self, outcome: Outcome, entries: InnerEntries, path: str) -> None:
-        """A write in doubt is the job's failure, whatever else went wrong, or a fallback would repeat it."""
-        outcome.wrote = entries.has_write(path)
-        for entry in entries.under(path) if outcome.error else ():
-            unknown = entry.get("error", {}).get("code") == "outcome_unknown"
-            in_doubt = unknown or (written(entry) is Written.MAYBE and not entry.get("job"))
-            if in_doubt and entry["state"] != "skipped" and outcome.error and outcome.error.code != "outcome_unknown":
-                message = f"{outcome.error.message} A write of the step {entry['of'][1]} is in doubt."
-                outcome.error = Failure(code="outcome_unknown", message=message, details=outcome.error.details)
-            if entry["state"] == "job" and "shared" in entry:  # It was waiting, and will not go on.
-                await OnceKeys(self._shared).release(entry | {"write": True})
-
-    async def _take_up(self, run: RowRun, steps: InnerSteps, entries: InnerEntries, path: str) -> None:
+    async def _take_up(self, run: RowRun) -> None:
         """What a retry, or another run with the job's `once` key, must see to before it goes on."""
+        steps, entries, path = run.steps, run.entries, run.path
         if steps.run.shared:  # For a retry of the run itself, `retry` has checked that.
             flows = [
                 steps.recorded,
@@ -166,21 +207,18 @@ class InlineJobs:
         async def has_write(unit: str) -> bool:
             return entries.has_write(f"{path}/{unit}")
 
-        errors = {old["of"][1]: Failure(**old["error"]) for _, old in entries.earlier.values() if "error" in old}
+        errors = {old["of"][1]: Failure(**old["error"]) for old in entries.under(path) if "error" in old}
         await let_recoveries_stand(
             run.state, {name: StepState(error=error) for name, error in errors.items()}, has_write
         )
 
     def _state(self, job: Job, steps: InnerSteps) -> State:
-        is_flow, flow = job.kind == "flow", steps.recorded.flow
-        budgets = [self._shared.batch.tokens_left, flow.max_total_tokens if is_flow else None]
         own = {
             "run": steps.run,
             "plan": steps.plan,
-            "steps": {} if is_flow else {self._shared.batch.step: StepState()},
+            "steps": {} if job.kind == "flow" else {self._shared.batch.step: StepState()},
             "units": {},
             "output_reads": steps.recorded.output_reads,
-            "max_tokens": min((each for each in budgets if each is not None), default=None),
         }
         return _blank_state().model_copy(update=own)
 
@@ -224,3 +262,21 @@ class InlineJobs:
             for index in old.inner or [0]:
                 entries.add_earlier(generation, old, index)
         return entries
+
+
+def _marker(run: RowRun) -> str:
+    return f"{run.entries.journal.folder}/abandoned-{digest(run.path.encode())[:20]}"
+
+
+def _first_doubt(run: RowRun) -> Entry | None:
+    return next((entry for entry in run.entries.under(run.path) if _is_in_doubt(entry)), None)
+
+
+def _is_in_doubt(entry: Entry) -> bool:
+    if entry["state"] == "skipped":
+        return False
+    if entry.get("job"):
+        is_parked = entry["state"] not in SETTLED and entry.get("holds_doubt")
+        inside = is_parked or entry.get("table", {}).get("doubt")
+        return bool(inside) or entry.get("error", {}).get("code") == "outcome_unknown"
+    return written(entry) is Written.MAYBE
