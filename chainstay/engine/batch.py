@@ -128,6 +128,7 @@ class _Attempt:
                     shared.scope = await shared.redacted.watch(scope, shared.batch.scope)
                     result = await (self._around(shared, self._pass.run) if self._around else self._pass.run())
                 finally:
+                    shared.forget_scope()
                     await shared.flush()
             await shared.journal.commit()
             return result

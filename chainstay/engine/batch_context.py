@@ -191,6 +191,11 @@ class BatchContext:
         batch = self.top.batch
         batch.session_worker = batch.session_worker or await self.runtime.sessions.offer()
 
+    def forget_scope(self) -> None:
+        """A batch's objects refer to one another, so its large values would stay until the next full collection."""
+        self.scope.get("steps", {}).clear()
+        self.scope.clear()
+
     async def queued(self) -> None:
         """Called now and then by a call that waits behind other runs' calls."""
         if not self.top.journal.has_added:  # A table that is under way has its turns, however many rows wait.

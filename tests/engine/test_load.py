@@ -1,7 +1,9 @@
 """A busy worker: backlogs, a session for each row, stalls and large values."""
 
 import asyncio
+import gc
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from chainstay.clients.memory import Holder
 from chainstay.engine.admission import Admission
 from chainstay.limits import MB
+from chainstay.storage.values import Values
 from tests.support.flows import call, called, each, flow, ids, value
 from tests.support.project import until
 from tests.support.servers import is_running
@@ -134,6 +137,26 @@ async def test_an_answer_that_waits_for_the_parser_does_not_time_out(project, le
         await until(lambda: memory.parsed.shares)
         await asyncio.sleep(2.1)
     assert (await project.wait(run.id)).output == MB
+
+
+async def test_a_steps_large_values_are_freed_when_it_ends(project, monkeypatch):
+    class Tracked(dict):
+        pass
+
+    loaded, load = [], Values._load
+
+    def tracked(self, key):
+        loaded.append(weakref.ref(found := Tracked(load(self, key))))
+        return found
+
+    monkeypatch.setattr(Values, "_load", tracked)
+    steps = [value("a", text="{{ 'x' * 400000 }}"), value("b", length="{{ steps.a.text | length }}")]
+    gc.disable()
+    try:
+        assert (await project.run(flow(None, *steps))).output == {"length": 400000}
+        assert [each() is None for each in loaded] == [True]
+    finally:
+        gc.enable()
 
 
 async def test_a_step_waits_for_room_to_load_a_large_value_but_not_for_ever(project, monkeypatch):
