@@ -81,6 +81,17 @@ def _check_rate_limit(said: str) -> None:
         raise NoAnswerError("rate_limited", message, retry_after=delay(said))
 
 
+async def check_look(step: Step, look: Call, output: Any, context: CallContext) -> None:
+    """Raises if `confirm` was answered with an error, which says nothing of the write.
+
+    The step's own `fail_when` is about the write's answer, so only the connection's applies.
+    """
+    rule = look.connection.spec.fail_when if look.connection else None
+    if _reads_as_error(step, look, output) if rule is None else await holds(rule, step, output, context):
+        _check_rate_limit(text_of(step, output))
+        raise ChainstayError("tool_error", shorten(text_of(step, output), 500))
+
+
 async def holds(rule: str | bool, step: Step, output: Any, context: CallContext) -> bool:
     """Evaluates a condition over an answer's `result` and `text`."""
     seen = context.scope | {"result": step.value(output), "text": text_of(step, output)}

@@ -34,6 +34,7 @@ async def confirm(
                 return
             looked_at = time.time()
             output = await sender.send(look, looked_at)
+        await answers.check_look(step, look, output, context)
         if await answers.holds(step.confirm.found, step, output, context):
             await rules.found(entry, output)
         else:

@@ -226,6 +226,17 @@ async def test_a_write_that_never_lands_fails_as_not_made(project, ledger):
     assert (record.error.code, len(ledger.events("refused"))) == ("connection", 2)
 
 
+@pytest.mark.parametrize("found", ["text | length > 2", "'yes' in text"])
+@pytest.mark.parametrize(("said", "rule"), [("Database error: no such table", None), ("Oops", "text == 'Oops'")])
+async def test_an_unflagged_error_is_no_answer_to_confirm(project, ledger, found, said, rule):
+    ledger.fault(status=504, ran=True, tool="create", times=1)
+    ledger.fault(refuse=said, flagged=False, tool="was_created")
+    write = create("write", 1, confirm=CONFIRM | {"arguments": {"id": 1}, "found": found}, timeout=0.2)
+    record = await project.run(flow(ledger, write, connection={"fail_when": rule}))
+    assert (record.error.code, said in record.error.message) == ("outcome_unknown", True)
+    assert called(ledger, "create") == [1]
+
+
 async def test_confirm_may_not_write(project, ledger):
     record = await project.run(flow(ledger, each("add", "create", confirm=CONFIRM | {"tool": "put"})), rows=ids(2))
     assert (record.error.code, ledger.calls()) == ("blocked", [])

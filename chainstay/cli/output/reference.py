@@ -28,9 +28,9 @@ def flow_schema() -> dict[str, Any]:
     """It describes what may be written, which is more than the specs hold once they have read it."""
     definitions = _definitions()
     flow = definitions.pop("Flow")
-    del definitions["Step"], definitions["CallStep"]
+    del definitions["CallStep"]
     # With `if`, an editor reports the mistakes of the type that was meant, and not those of all the others.
-    flow["properties"]["steps"]["items"] = {
+    definitions["Step"] = {
         "type": "object",
         "required": ["id", "type"],
         "properties": {"type": {"enum": list(NODES)}},
