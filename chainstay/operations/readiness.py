@@ -10,7 +10,7 @@ from datetime import timedelta
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionRequest
 from temporalio.client import Client
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from chainstay.clients.temporal import is_missing_workflow
 from chainstay.clients.throttling import is_throttled
@@ -59,7 +59,7 @@ class Readiness:
             with suppress(*STORE_ERRORS, TimeoutError):
                 await asyncio.wait_for(self._blobs.delete(self._key), _PATIENCE)
 
-    async def _ask_temporal(self) -> str | None:
+    async def _ask_temporal(self, *, again: bool = False) -> str | None:
         """About a workflow: a namespace's API key may not ask for the health of the server as a whole."""
         request = DescribeWorkflowExecutionRequest(
             namespace=self._client.namespace, execution=WorkflowExecution(workflow_id=f"{MARKER}/{self._task_queue}")
@@ -70,6 +70,8 @@ class Readiness:
                 request, timeout=timedelta(seconds=_PATIENCE)
             )
         except RPCError as error:
+            if error.status == RPCStatusCode.CANCELLED and not again:
+                return await self._ask_temporal(again=True)  # Temporal closes each connection after five minutes.
             self._throttled = is_throttled(error)
             if not (self._throttled or is_missing_workflow(error)):
                 return describe_outage(error)

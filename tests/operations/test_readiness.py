@@ -114,6 +114,20 @@ async def test_a_key_that_may_only_use_its_namespace_is_ready_until_it_is_revoke
     assert "unauthorized" in (await until(readiness.problems))[0]
 
 
+@pytest.mark.parametrize(("lost", "ready"), [(1, True), (2, False)])
+async def test_one_request_that_is_lost_with_its_connection_is_no_outage(idle_project, monkeypatch, lost, ready):
+    service, failures = idle_project.runs.client.service_client, [RPCStatusCode.CANCELLED] * lost
+    send = service._rpc_call
+
+    async def renewing(*request, **options):
+        if failures:
+            raise RPCError("operation was canceled", failures.pop(), b"")
+        return await send(*request, **options)
+
+    monkeypatch.setattr(service, "_rpc_call", renewing)
+    assert (await readiness_of(idle_project)._ask_temporal() is None) == ready
+
+
 async def test_a_namespace_that_does_not_exist_is_not_ready(idle_project):
     client = await Client.connect(idle_project.address, namespace="deleted")
     assert "deleted" in (await until(readiness_of(idle_project, client).problems, 10))[0]
