@@ -7,7 +7,7 @@ import pytest
 from chainstay import NoAnswerError, NotRunError
 from chainstay.testing import FlowTester
 from chainstay.testing.fakes import FakeCall
-from tests.support.flows import call, each, ids
+from tests.support.flows import call, each, ids, loop
 
 
 @pytest.fixture
@@ -95,3 +95,17 @@ async def test_a_step_that_goes_through_message_batches_is_faked_row_by_row(flow
     flows.step("ask", lambda prompt: {"text": prompt.lower()})
     run = await flows.run("flow")
     assert ([row["said"] for row in run.output["rows"]], run.cost_usd) == (["n1", "n2"], 0)
+
+
+async def test_a_loops_timers_pass_at_once_and_its_steps_are_faked(flows, write):
+    poll = call("poll", "get") | {"repeat": {"until": "result.done", "every": "1h"}}
+    say = {"id": "say", "type": "agent", "prompt": "Greet {{ row.id }}."}
+    nap = {"id": "nap", "type": "wait", "duration": "2d"}
+    write(loop(nap, poll, say, timeout="3d", delay_before="1w"), say | {"id": "all", "for_each": "{{ rows }}"})
+    flows.tool("acme", "get", lambda: {"done": len(flows.calls) > 3}, read_only=True)
+    flows.step("say", {"text": "Hi"})
+    flows.step("all", {"text": "Hello"})
+    run = await flows.run("flow", rows=ids(2))
+    assert (run.error, [row["all"] for row in run.output["rows"]]) == (None, ["Hello"] * 2)
+    write(loop(nap, timeout="1d"))
+    assert (await flows.run("flow", rows=ids(2))).error.code == "timeout"
