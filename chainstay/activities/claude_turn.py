@@ -28,7 +28,7 @@ from chainstay.storage.values import INLINE_BYTES
 
 _SKIPPED = "This call may or may not have taken effect. A person chose to go on without its result. Do not repeat it."
 _PARTLY = "It may have changed something before it failed, so do not repeat it."
-_recent: LRUCache[str, list[Exchange]] = LRUCache(32)
+_recent: LRUCache[tuple[str, Any], list[Exchange]] = LRUCache(32)
 """The exchanges of the conversations that this process had last, so that a turn reads only what is new."""
 
 
@@ -62,7 +62,9 @@ class _WorkerTurn:
 
     async def take(self) -> dict[str, Any]:
         context, place, stream = self._context, self._place, stream_name(self._context)
-        earlier = _recent.pop(place.folder, [])[: place.turn]
+        # Among a row's entries, the replies that a replaced attempt got are dropped, and others take their place.
+        name = (place.folder, context.entries and context.entries.journal.about["by"])
+        earlier = _recent.pop(name, [])[: place.turn]
         earlier += await self._conversation.exchanges(len(earlier), place.turn)
         exchange = await self._conversation.find(place.turn)
         if exchange is None:
@@ -84,7 +86,7 @@ class _WorkerTurn:
                 following.answer = f"{place.folder}/answer"
                 await context.values.blobs.put(following.answer, dumps(cleaned))
         else:
-            _recent[place.folder] = [*earlier, exchange]
+            _recent[name] = [*earlier, exchange]
         return {"result": following.model_dump(), "usage": exchange.reply.usage}
 
     async def _ask(self, earlier: list[Exchange], stream: str) -> Exchange:

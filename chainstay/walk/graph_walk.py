@@ -34,11 +34,19 @@ class GraphWalk:
             for caught in step.catches:
                 self._catchers[caught].append(step)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._parked: list[Planned] = []
         self._start_ready(self._run.state.plan)
 
     async def ended(self) -> None:
         while running := [task for task in self._tasks if not task.done()]:
             await asyncio.wait(running)
+
+    def resume(self) -> "GraphWalk":
+        """Starts the steps that were parked again."""
+        parked, self._parked = self._parked, []
+        self._started.difference_update(step.id for step in parked)
+        self._start_ready(parked)
+        return self
 
     def _start_ready(self, candidates: list[Planned]) -> None:
         for step in candidates:
@@ -62,8 +70,10 @@ class GraphWalk:
             state.ended = True
             self._run.changed.add(step.id)
             self._start_ready(self._children[step.id])
-        except (StoppedError, ParkedError):
+        except StoppedError:
             pass
+        except ParkedError:
+            self._parked.append(step)
         except Exception as error:
             self._run.fault(error, step.id)  # A run that hung would hide even a fault of ours.
         finally:

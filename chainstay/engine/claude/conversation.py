@@ -147,7 +147,8 @@ class Conversation:
 
 
 def _store_for(context: CallContext) -> ConversationStore:
-    return InEntries(context.entries, context.values) if context.entries else InBlobs(context.values.blobs)
+    values = context.shared.runtime.values(context.job_run)  # A `once` key's journal outlasts the run.
+    return InEntries(context.entries, values) if context.entries else InBlobs(values.blobs)
 
 
 async def read_opening(store: ConversationStore, blobs: Blobs, folder: str) -> Opening:

@@ -27,7 +27,7 @@ from chainstay.protocol.batch import Job, JournalMark, Outcome
 from chainstay.protocol.interrupts import BatchOverError
 from chainstay.protocol.messages import Value
 from chainstay.protocol.record import Failure
-from chainstay.protocol.state import State, StepState
+from chainstay.protocol.state import State, StepState, catcher_unit
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import Journal, generation_folder
 from chainstay.templates.sandbox import ENVIRONMENT
@@ -136,7 +136,8 @@ class InlineJobs:
             if run.job.kind != "flow":
                 planned = next(step for step in run.steps.plan if step.id == self._shared.batch.step)
                 return await RUNNERS[run.job.kind](run, Unit(planned, "job"), run.job)
-            await GraphWalk(run).ended()
+            run.walk = run.walk.resume() if run.walk else GraphWalk(run)
+            await run.walk.ended()
             if not run.failure and all(step.ended for step in run.state.steps.values()):
                 return await self._outcome(run, run.steps)
         except (StoppedError, ParkedError):
@@ -192,16 +193,18 @@ class InlineJobs:
         """What a retry, or another run with the job's `once` key, must see to before it goes on."""
         steps, entries, path = run.steps, run.entries, run.path
         if steps.run.shared:  # For a retry of the run itself, `retry` has checked that.
-            flows = [
-                steps.recorded,
-                *(each for step in steps.recorded.flow.steps for each in steps.recorded.inside(step)),
-            ]
+            inner = (each for step in steps.recorded.flow.steps for each in steps.recorded.inside(step))
+            flows = {each.flow.name: each for each in inner}
             for entry in entries.under(path):
-                if written(entry) is not Written.NO and not any(entry["of"][1] in each.steps for each in flows):
+                if written(entry) is Written.NO:
+                    continue
+                flow, name = entry["of"]
+                step = flows.get(flow, steps.recorded).steps.get(name)
+                if not step or bool(step.catches) != (f"{catcher_unit('', name)}/" in f"{entry['unit']}/"):
                     raise ChainstayError(
                         "invalid_flow",
-                        f"The step {entry['of'][1]} has written under this `once` key, and is now missing, so another "
-                        "step could send the same write again. Give the step its id back, or `once forget` the key.",
+                        f"The step {name} has written under this `once` key, and is now missing or elsewhere, so the "
+                        "same write could be sent again. Give it its id and its place back, or `once forget` the key.",
                     )
 
         async def has_write(unit: str) -> bool:

@@ -18,6 +18,7 @@ from chainstay.protocol.record import Failure, InnerTable
 from chainstay.protocol.state import Query, State
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.walk.flow_run import FlowRun, ParkedError, StoppedError
+from chainstay.walk.graph_walk import GraphWalk
 from chainstay.walk.units import Unit
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class RowRun(FlowRun):
         super().__init__(state)
         self.run = self
         self.job = job
+        self.walk: GraphWalk | None = None
         self.parked = Parked()
         self.interrupt: Exception | None = None
         """What has ended the whole batch, such as a pause or an outage."""

@@ -72,11 +72,13 @@ async def test_a_row_may_hold_the_mark_as_ordinary_text(project, ledger):
 
 
 @pytest.mark.parametrize("around", [loop, group])
-async def test_steps_in_place_see_state_and_the_callback_address(project, ledger, around):
+async def test_steps_in_place_see_state_and_the_callback_address(idle_project, ledger, around):
+    project = idle_project
     say = call("say", "echo", text="{{ state.n or 0 }} {{ run.callback_url }}")
     project.write(flow(ledger, around(say), remember={"n": "{{ (state.n or 0) + 1 }}"}))
-    for _ in range(2):
-        assert (await project.run(None, rows=ids(1))).error is None
+    async with project.worker(web_url="http://127.0.0.1:9"):
+        for _ in range(2):
+            assert (await project.run(None, rows=ids(1))).error is None
     assert [each["arguments"]["text"][:6] for each in ledger.calls()] == ["0 http", "1 http"]
 
 
@@ -89,7 +91,9 @@ async def test_a_keys_journal_outlasts_the_run_that_began_it(project, ledger, cl
     for name, step in (("loop", loop(*steps)), ("agent", think | {"for_each": "{{ rows }}"})):
         answers[:] = [status(400), "Done."]
         record = await project.run(flow(ledger, step | {"once": "{{ row.id }}"}), name=name, rows=ids(1))
-        await project.runs.runtime.blobs.delete_folder((await project.runs.get(record.id).view()).run.root)
+        await project.runs.runtime.blobs.delete_folder(
+            (await project.runs.get(record.id).view()).run.root, last="owner"
+        )
         assert (record.status, (await project.run(None, name=name, rows=ids(1))).error) == ("failed", None)
     assert called(ledger, "create") == [0, 9, 9]
 
@@ -97,7 +101,13 @@ async def test_a_keys_journal_outlasts_the_run_that_began_it(project, ledger, cl
 @pytest.mark.parametrize("keyed", [{}, {"once": "{{ row.id }}"}])
 @pytest.mark.parametrize("how", ["reset", "cancel", "terminate"])
 async def test_parked_rows_go_on_after_the_run_was_disturbed(project, ledger, how, keyed):
-    inner = loop(create("line", "{{ steps.save.result.id + 50 }}"), ASK, name="lines", over="[1]", once="{{ steps.save.result.id }}")
+    inner = loop(
+        create("line", "{{ steps.save.result.id + 50 }}"),
+        ASK,
+        name="lines",
+        over="[1]",
+        once="{{ steps.save.result.id }}",
+    )
     steps = [create("save", "{{ row.id }}"), inner, create("tell", "{{ row.id + 100 }}")]
     record = await project.run(flow(ledger, loop(*steps, **keyed)), rows=ids(2))
     if how == "reset":

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from chainstay.protocol.batch import JournalMark
 from chainstay.storage.journal import PAGE, Journal
 from tests.support.flows import call, called, create, each, flow, ids, loop, sub_flow, value
@@ -34,6 +36,17 @@ async def test_an_inner_call_that_wrote_cannot_become_a_table(project, ledger):
     assert (await project.retry(record.id, reload=True)).error.code == "blocked"
     project.write(flow(ledger, loop(create("save", 0))))
     assert ((await project.retry(record.id, reload=True)).status, called(ledger, "create")) == ("completed", [0])
+
+
+@pytest.mark.parametrize(
+    "moved", [[group(create("save", 0))], [STOP, create("save", 0, catches="stop")]], ids=["group", "catcher"]
+)
+async def test_a_step_that_wrote_under_a_key_cannot_move_between_runs(project, ledger, moved):
+    await project.run(flow(ledger, loop(create("save", 0), STOP, once="x")), rows=ids(1))
+    record = await project.run(flow(ledger, loop(*moved, once="x")), rows=ids(1))
+    assert (called(ledger, "create"), record.error.code) == ([0], "invalid_flow")
+    assert (await project.run(flow(ledger, loop(create("save", 0), once="x")), rows=ids(1))).error is None
+    assert called(ledger, "create") == [0]
 
 
 async def test_a_write_in_doubt_in_an_inner_table_is_the_rows_error(project, ledger):
