@@ -15,6 +15,7 @@ from temporalio.client import Client as Temporal
 from temporalio.mcp import MCPPlugin, TemporalMCPClient
 from temporalio.worker import Worker
 
+from benchmarks.floor import floor
 from benchmarks.restate_server import serving
 from benchmarks.stage import IN_FLIGHT, chain, step
 
@@ -179,3 +180,4 @@ async def restate_lanes(stage, log):
 
 
 CONTENDERS = {"Chainstay": chainstay, "Plugin": plugin, "DBOS": dbos, "Restate": restate_lanes, "Bare client": bare}
+CONTENDERS["Floor"] = floor
