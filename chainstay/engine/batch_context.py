@@ -140,7 +140,7 @@ class BatchContext:
     @property
     def is_over(self) -> bool:
         is_late = time.monotonic() > min(self.began + self.top.slice_seconds, self._ends)
-        return is_late or self.stopping or self.top.is_over_budget
+        return is_late or self.stopping or (self.top.tokens_used > 0 and self.top.is_over_budget)
 
     @property
     def is_over_budget(self) -> bool:

@@ -167,7 +167,8 @@ class BatchPass:
             return None
         if len(scheduler.done) < len(source.pages):
             await scheduler.count_unopened()
-            if scheduler.has_parked or shared.recorded.inside(self._step):
+            # If only this attempt is ending, the next one takes the jobs up.
+            if (scheduler.has_parked or shared.recorded.inside(self._step)) and not shared.stopping:
                 await once.abandon(self._blobs, once.table_marker(shared))
         done = [scheduler.done[number] for number in sorted(scheduler.done)]
         diverted = sum((rows.Diverted(dict(page.diverted)) for page in done), rows.Diverted())

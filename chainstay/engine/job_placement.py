@@ -18,7 +18,8 @@ from chainstay.storage.once_keys import KeyRecord
 _MOVED = (
     "Its sub-flow or agent has written, and would now run in another way, which might repeat that write. That follows "
     "from adding or removing the step's `for_each` or `repeat`, or inside it `remember`, `state`, `run.callback_url`, "
-    "`max_cost`, `max_total_tokens` or `via: batch`. Put it back as it was."
+    "`max_cost`, `max_total_tokens` or `via: batch`. Put it back as it was. If it wrote under a `once` key outside "
+    "a loop, finish it there."
 )
 
 

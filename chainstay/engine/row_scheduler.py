@@ -237,6 +237,8 @@ class RowScheduler:
     async def _next(self) -> TableRow | None:
         due, shared = self._due, self._shared
         while not self._should_stop():
+            if self._queue and not due:
+                return self._queue.popleft()
             may_start = due.has_room and bool(self._queue or self._unopened or self._opening.locked())
             if due and not may_start and self._would_hold_others():
                 self._wake_by(due.first_due)

@@ -192,7 +192,9 @@ class Journal:
     def add(self, page: int, entry: Entry) -> None:
         self.has_added = True
         only_read = entry.get("write") is False and not entry.get("job") and "unit" not in entry
-        self._pending.setdefault(page, []).append((dumps(entry), not only_read, _settles_doubt(entry)))
+        # Inside an inline job only a write may be reported late. Anything else would fork another attempt's walk.
+        late = entry["state"] == "ok" and "inline" not in entry and ("unit" not in entry or entry.get("unsafe", False))
+        self._pending.setdefault(page, []).append((dumps(entry), not only_read, late))
 
     async def flush(self) -> None:
         """Returns once everything added so far is stored. Callers that come together share one segment."""
@@ -255,11 +257,6 @@ class Journal:
             if not await self.blobs.exists(witness):
                 raise lost_entries(self.blobs, witness)
         self._witnesses, self.mark.newest = {key}, key
-
-
-def _settles_doubt(entry: Entry) -> bool:
-    """Inside an inline job only a write's success does. Any other would fork the job that another attempt walks."""
-    return entry["state"] == "ok" and "inline" not in entry and ("unit" not in entry or bool(entry.get("unsafe")))
 
 
 def _is_late(content: bytes) -> bool:

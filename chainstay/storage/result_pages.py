@@ -86,7 +86,7 @@ def tally(entries: Iterable[Entry]) -> Tally:
         ),
         attempts=sum(entry.get("attempts", 0) for entry in settled),
         wrote=any(entry.get("write") or (entry["state"] not in SETTLED and "inline" in entry) for entry in entries),
-        in_doubt=any(map(_leaves_doubt, entries)),
+        in_doubt=any(_leaves_doubt(entry) for entry in entries if entry["state"] != "ok"),
         partial=bool(failures) or any(entry.get("partial") for entry in settled),
         differs=any(entry.get("differs") for entry in settled),
         confirmed=sum("confirmed" in entry for entry in settled),
