@@ -24,22 +24,26 @@ def find():
 
 
 def install():
-    """From Debian's packages, where that needs no password."""
+    """From Debian's packages, where that needs no password, and otherwise Playwright's own build."""
     if not find() and os.geteuid() == 0 and shutil.which("apt-get"):
         env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
         subprocess.run(["apt-get", "update", "-qq"], env=env, check=True)
         subprocess.run(["apt-get", "install", "-qq", "--no-install-recommends", "chromium"], env=env, check=True)
-    if not find():
+    if (
+        not find()
+        and subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=False).returncode
+    ):
         print(f"{_MISSING} Until then they fail.", file=sys.stderr)
 
 
 @asynccontextmanager
 async def chromium():
     """Gives a function that opens an address as a new visitor. No page may throw or break its security policy."""
-    assert find(), _MISSING
     faults = []
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=find(), args=_OFFLINE)
+        program = find() or playwright.chromium.executable_path
+        assert shutil.which(program), _MISSING
+        browser = await playwright.chromium.launch(executable_path=program, args=_OFFLINE)
 
         async def visit(address, **device):
             page = await (await browser.new_context(**device)).new_page()
