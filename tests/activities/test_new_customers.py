@@ -70,7 +70,10 @@ async def test_the_totals_match_and_each_new_customer_is_written_once(idle_proje
         revenue = float(Fraction(sum(here.values()), 100))
         expected.append([region or "UNKNOWN", len(here), len(here.keys() - known), revenue])
     assert run()["added"] == 210
-    assert CalamineWorkbook.from_path(folder / "regions.xlsx").get_sheet_by_index(0).to_python() == expected
+    assert (
+        CalamineWorkbook.from_path(folder / "regions.xlsx").get_sheet_by_index(0, load_merged_cells=False).to_python()
+        == expected
+    )
     assert run()["added"] == 0
     with closing(sqlite3.connect(folder / "crm.db")) as crm:
         added = crm.execute("select email, name, region from customers where id > 50 order by email").fetchall()

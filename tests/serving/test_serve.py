@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import httpx2
 import pytest
@@ -178,8 +179,9 @@ async def test_a_client_is_told_when_the_files_change(idle_project):
 
 
 def test_any_address_but_loopback_needs_a_token(monkeypatch):
-    monkeypatch.setattr("socket.create_server", lambda address, family: address)  # Nothing is bound.
+    unbound = lambda address, **_: Mock(getsockname=lambda: address)  # noqa: E731
+    monkeypatch.setattr("socket.create_server", unbound)
     for host in ("0.0.0.0", "::"):
         with pytest.raises(ChainstayError, match="CHAINSTAY_SERVE_TOKEN"):
             listen(host, 1, "")
-        assert listen(host, 1, "made-up-token")[0] == host
+        assert listen(host, 1, "made-up-token").getsockname()[0] == host

@@ -185,7 +185,7 @@ async def test_a_waiting_sub_flow_does_not_freeze_a_branch_that_polls(project, l
         record = (await handle.view()).record
         return record.steps and record.steps["count"].status == "completed" and record.status == "waiting"
 
-    await until(polled)
+    await until(polled, timeout=150)  # An untuned server takes a second over each timer.
     history = await project.runs.client.get_workflow_handle(handle.id).fetch_history()
     assert history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
     assert ((await project.decide(handle.id, "approve")).status, called(ledger, "create")) == ("completed", [1, 2])

@@ -76,7 +76,8 @@ class Slots:
         """Runs that each hold a slot may be waiting for one another, so waiting alone could last for ever."""
         while True:
             in_use = {holder for task, holder in self._last_used.items() if not task.done()}
-            for waiter, since in islice(self._waiting.items(), len(self._leaving), self._size):
+            served = len(self._leaving) + self._size - len(self._holders)  # A slot just freed has yet to be taken.
+            for waiter, since in islice(self._waiting.items(), served, self._size):
                 staying = self._holders - self._leaving
                 victims = [each for each in staying - in_use if _was_for_other_data(each, waiter)]
                 if not victims and time.monotonic() - since >= PATIENCE_SECONDS:
