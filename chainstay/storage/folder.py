@@ -34,29 +34,53 @@ class Folder:
 
     def check_present(self) -> None:
         """A folder that has vanished must not pass for an empty one, in which no write was ever made."""
-        if self.root.is_dir():
-            self._was_present = True
-        elif self._was_present:
-            raise OSError("its folder is gone")
+        with suppress(FileNotFoundError):
+            os.close(self._open(""))
 
     def read(self, key: str, most: int | None = None) -> bytes:
         """Gives nothing for a file of more than `most` bytes."""
-        with open(f"{self.root}/{key}", "rb", buffering=0) as file:  # noqa: PTH123  (a Path costs more than the read)
+        with open(key, "rb", buffering=0, opener=lambda name, _: self._open(name)) as file:
             return b"" if most and os.fstat(file.fileno()).st_size > most else file.readall()
 
     def size(self, key: str) -> int:
-        return os.stat(f"{self.root}/{key}").st_size  # noqa: PTH116
+        descriptor = self._open(key)
+        try:
+            return os.fstat(descriptor).st_size
+        finally:
+            os.close(descriptor)
 
     def names(self, prefix: str) -> list[str]:
         try:
-            return [name for name in os.listdir(f"{self.root}/{prefix}") if _DRAFT not in name]  # noqa: PTH208
+            descriptor = self._open(prefix)
         except FileNotFoundError:
-            self.check_present()
             return []
+        try:
+            return [name for name in os.listdir(descriptor) if _DRAFT not in name]  # noqa: PTH208
+        finally:
+            os.close(descriptor)
 
     def write(self, key: str, content: bytes, sync: bool, replace: bool) -> bool:
+        try:
+            return self._write(self.root / key, content, sync, replace)
+        except FileNotFoundError:
+            raise OSError("its folder is gone") from None
+
+    def _open(self, key: str) -> int:
+        """Looks within the opened root, so that a folder which was away for a moment never seems to lack the key."""
+        try:
+            root = os.open(self.root, os.O_RDONLY)
+        except FileNotFoundError:
+            if self._was_present:
+                raise OSError("its folder is gone") from None
+            raise
+        self._was_present = True
+        try:
+            return os.open(f"./{key}", os.O_RDONLY, dir_fd=root)
+        finally:
+            os.close(root)
+
+    def _write(self, path: Path, content: bytes, sync: bool, replace: bool) -> bool:
         """The content is synced under another name first, so the blob's own name never leads to half of it."""
-        path = self.root / key
         draft = Path(f"{path}{_DRAFT}{random.SystemRandom().getrandbits(48)}")
         try:
             file = draft.open("xb")
@@ -73,13 +97,14 @@ class Folder:
                 draft.replace(path)
             else:
                 path.hardlink_to(draft)  # Unlike a rename, it fails if the name is taken, on NFS too.
+            created = True
         except FileExistsError:
-            return False
+            created = False
         finally:
             draft.unlink(missing_ok=True)
-        if sync:
+        if sync:  # Even if the name was taken: that may be this write's own first try, which failed before this.
             self._sync_folders(path.parent)
-        return True
+        return created
 
     def remove_empty(self, prefix: str, before: float) -> None:
         folders = (Path(path) for path, _, files in os.walk(self.root / prefix, topdown=False) if not files)
@@ -94,7 +119,16 @@ class Folder:
             self._was_present = True
         with self._lock:
             self._synced.pop(folder, None)
-        folder.mkdir(parents=True, exist_ok=True)
+        self._make_below_root(folder)
+
+    def _make_below_root(self, folder: Path) -> None:
+        """Never the root itself, which would put an empty store in the place of one that has just gone."""
+        if folder != self.root:
+            try:
+                folder.mkdir(exist_ok=True)
+            except FileNotFoundError:
+                self._make_below_root(folder.parent)
+                folder.mkdir(exist_ok=True)
 
     def _sync_folders(self, folder: Path) -> None:
         """A file outlasts a power cut only if the name of each folder above it does."""
