@@ -75,21 +75,7 @@ FLOWS = {
     "sub_flow": ([sub_flow("sub", "chain", input="{{ input }}"), write("after", 3)], 4),
     "once_sub_flows": ([sub_flow("sub", "chain", for_each=[0, 3, 0], input={"base": BASE}, once=BASE)], 6),
     "loop_table": ([loop(call("look", "get", id=ID) | RETRY, call("add", "create", id=ID) | RETRY, **SAME_ROW)], ROWS),
-    "confirmed_loop_table": (
-        [
-            loop(
-                call(
-                    "add",
-                    "create",
-                    id=ID,
-                )
-                | {"confirm": CONFIRM}
-                | PATIENT,
-                **SAME_ROW,
-            )
-        ],
-        ROWS,
-    ),
+    "confirmed_loop_table": ([loop(call("add", "create", id=ID) | {"confirm": CONFIRM} | PATIENT, **SAME_ROW)], ROWS),
     "confirmed_chunks_table": ([BULK | {"confirm": CONFIRM} | PATIENT], ROWS),
     "nested_loops": ([loop(each("add", "create", over=PAIR, connection="guarded") | RETRY, over="[0, 2, 4]")], 6),
     "paced_sub_flows": ([sub_flow("sub", "chain", for_each=[0, 3], input={"base": BASE}, concurrency=1)], 6),
@@ -303,9 +289,8 @@ class Chaos:
             if "table" in run.flow:
                 rows = (await self.project.wait(run.id)).output["rows"][:ROWS]
                 assert [row["id"] for row in rows] == sorted(owed), f"{run}: rows are missing or out of order"
-                made = written.keys() | (
-                    doubted if "loop" in run.flow else set()
-                )  # A loop goes on past a skipped doubt.
+                # A loop goes on past a skipped doubt.
+                made = written.keys() | (doubted if "loop" in run.flow else set())
                 assert all(
                     row["id"] in made if row["_success"] else row["_error_code"] == "outcome_unknown" for row in rows
                 )
