@@ -261,7 +261,7 @@ def _notes(differs: bool, wrote: bool, confirmed: int) -> list[str]:
     elif differs:
         notes.append("A finished prompt was kept, although it would now differ. `retry --from` asks it again.")
     if confirmed:
-        writes = f"{confirmed:,} write{'s' * (confirmed != 1)}"
+        writes = counted(confirmed, "write")
         notes.append(f"`confirm` found {writes} whose answer was lost, and its answer stands in as the result.")
     return notes
 

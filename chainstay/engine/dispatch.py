@@ -92,9 +92,8 @@ class Dispatch:
         if job.outcome and entry["state"] == "job":
             output = await self._shared.values.unpack(job.outcome.value)
             try:
-                if isinstance(step, CallStep) and not (
-                    step.repeat or self._batch.in_round
-                ):  # Each round has been judged already.
+                # Each round has been judged already.
+                if isinstance(step, CallStep) and not (step.repeat or self._batch.in_round):
                     await answers.check_answer(step, None, output, context)
                 await self._rules.succeeded(entry, output)
             except ChainstayError as error:

@@ -41,7 +41,8 @@ async def evaluate(runtime: Runtime, query: Query, scope: Scope, compute: Comput
 
 
 async def judge_round(runtime: Runtime, query: Query, scope: Scope, _: Compute) -> Round:
-    step = cast(CallStep, (await runtime.definitions.of(query.run)).steps[query.step])
+    recorded = await runtime.definitions.of(query.run)
+    step = cast(CallStep, recorded.steps[query.step])
     repeat = cast(Repeat, step.repeat)
     values = runtime.values(query.run)
     output = await values.unpack(query.output)
@@ -51,8 +52,7 @@ async def judge_round(runtime: Runtime, query: Query, scope: Scope, _: Compute) 
         items = None if repeat.collect is None else _items(result, repeat.collect)
         done = await asyncio.to_thread(condition, repeat.until, scope)
     except ChainstayError as error:
-        secrets = (await runtime.definitions.of(query.run)).secrets
-        return Round(done=True, error=Failure(code=error.code, message=secrets.redact(error.message)))
+        return Round(done=True, error=Failure(code=error.code, message=recorded.secrets.redact(error.message)))
     # The last round's answer is kept whole, so only the earlier ones would lose their files and images.
     rest = [] if done or repeat.collect is None else step.rest(output)
     parts = {name: await values.table(part) for name, part in (("rows", items), ("content", rest)) if part}

@@ -128,9 +128,8 @@ class RowScheduler:
                 for _ in range(self._lanes):
                     group.create_task(self._lane())
         except asyncio.CancelledError:
-            self.cut_short = self.cancelled = (
-                True  # The pass still reports, so that the record shows what the cancel left.
-            )
+            # The pass still reports, so that the record shows what the cancel left.
+            self.cut_short = self.cancelled = True
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         if self._fault:

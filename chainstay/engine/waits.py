@@ -12,6 +12,7 @@ from chainstay.protocol.decisions import DEADLINE, Decision, RowDecision
 from chainstay.protocol.messages import FORMAT
 from chainstay.protocol.record import Preview, Wait, WaitKind, add_counts
 from chainstay.storage.entries import Entry, EntryState
+from chainstay.words import counted
 
 KINDS: dict[EntryState, WaitKind] = {"asked": "approval", "doubt": "outcome_unknown", "question": "question"}
 _SAMPLES = 5
@@ -120,7 +121,7 @@ class Waits:
     def _describe(self, wait: Wait) -> str:
         lines = [wait.message]
         if self._table:
-            lines.append(f"{wait.count:,} row{'s' * (wait.count != 1)}{', such as' * (wait.count > len(wait.calls))}:")
+            lines.append(f"{counted(wait.count, 'row')}{', such as' * (wait.count > len(wait.calls))}:")
         lines += [f"  {describe_call(call)}" for call in wait.calls if "arguments" in call]
         return "\n".join(lines)
 

@@ -9,6 +9,7 @@ from chainstay.json_schema.spellings import boolean
 from chainstay.json_values import as_text, is_list
 from chainstay.notation import as_in
 from chainstay.templates.render import template, texts, uses_data
+from chainstay.words import counted
 
 MARKERS = ("_success", "_remembered", "_error", "_error_code", "_error_step")
 _ALSO_FALSE = ("0.0", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "nepravda", "ложь")
@@ -75,7 +76,7 @@ def _overwrites(step: CallStep, column: str) -> bool:
 def diversion_notes(diverted: Diverted) -> list[str]:
     """What a step's record says about the values that `merged` diverted."""
     return [
-        f"{count:,} value{'s' * (count != 1)} differed from the filled column {field!r} and went to {column!r}. "
+        f"{counted(count, 'value')} differed from the filled column {field!r} and went to {column!r}. "
         f"To replace such cells, set `overwrite: [{field}]`."
         for (field, column), count in diverted.items()
     ]

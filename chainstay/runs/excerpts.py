@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from chainstay.json_values import dumps, is_list
 from chainstay.protocol.messages import Value
 from chainstay.storage.values import Table, Values
+from chainstay.words import counted
 
 _PARSED_BYTES = 256 * 1024
 _CHARACTERS = 6000
@@ -54,4 +55,4 @@ def start_of(value: Any, length: int, indent: int | None = None) -> str:
 
 
 def _described(table: Table) -> str:
-    return f"(a table of {len(table):,} row{'s' * (len(table) != 1)})"
+    return f"(a table of {counted(len(table), 'row')})"

@@ -20,7 +20,7 @@ from chainstay.storage import large_rows
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import page_folder, read_page
-from chainstay.storage.result_pages import DonePage, shape
+from chainstay.storage.result_pages import UNANSWERED, DonePage, shape
 from chainstay.storage.values import Table
 
 OUTCOMES = ("succeeded", "failed", "skipped", "waiting", "running", "pending", "withheld")
@@ -225,7 +225,7 @@ class StepRows(TableRows):
         outcome = "withheld" if entry.get("withheld") else _OUTCOME_OF[state]
         if state == "ok" and "rejected" in entry:
             outcome, error = "failed", {"code": "denied", "message": entry["rejected"]}
-        elif self._ended and state in ("sending", "working", "doubt", "confirming"):
+        elif self._ended and state in UNANSWERED:
             outcome, error = "failed", {"code": "outcome_unknown", "message": "It was sent, and no answer is recorded."}
         elif self._ended and state not in SETTLED:
             outcome = "pending"

@@ -14,7 +14,7 @@ from chainstay.storage.entries import SETTLED, Entry
 from chainstay.storage.journal import page_folder, read_page
 from chainstay.storage.values import Page, Table, Values
 
-_UNANSWERED = ("sending", "working", "doubt", "confirming")
+UNANSWERED = ("sending", "working", "doubt", "confirming")
 
 
 class Tally(Message):
@@ -67,7 +67,7 @@ class Source(NamedTuple):
 def _leaves_doubt(entry: Entry) -> bool:
     if entry["state"] in SETTLED:
         return entry["state"] == "failed" and entry["error"]["code"] == "outcome_unknown"
-    return entry.get("holds_doubt", False) or (entry["state"] in _UNANSWERED and entry.get("unsafe", True))
+    return entry.get("holds_doubt", False) or (entry["state"] in UNANSWERED and entry.get("unsafe", True))
 
 
 def tally(entries: Iterable[Entry]) -> Tally:
@@ -146,7 +146,7 @@ def shape(
             kept.append(rows.failed(item, step.id, entry["error"]["code"], entry["error"]["message"]))
         elif state == "skipped":
             kept += [] if "dropped" in entry else [rows.untouched(item)]
-        elif state in _UNANSWERED:
+        elif state in UNANSWERED:
             kept.append(rows.failed(item, step.id, "outcome_unknown", "It was sent, and no answer is recorded."))
         else:
             kept.append({**rows.as_row(item), "_success": False if rows.has_failed(item) else None})

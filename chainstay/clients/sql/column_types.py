@@ -24,7 +24,7 @@ _NUMBERS = {int, float, Decimal}
 _DIGITS = 38
 _SHORT_SCALE = 10
 """Fractions that are longer are measurements. As decimals, a product of two would overflow."""
-_EXACT_IN_DOUBLE = 2**53
+EXACT_IN_DOUBLE = 2**53
 _FIELDS = 200
 _DEPTH = 16
 
@@ -139,7 +139,7 @@ class ColumnType:
         self._largest = max(self._largest, int(max(values)), -int(min(values)))
         if kinds != {float}:
             others = values if kinds == {int} else [value for value in values if type(value) is not float]
-            self._needs_digits |= Decimal in kinds or max(max(others), -min(others)) > _EXACT_IN_DOUBLE
+            self._needs_digits |= Decimal in kinds or max(max(others), -min(others)) > EXACT_IN_DOUBLE
         for value in values if kinds != {int} else ():
             if type(value) is Decimal or round(value, self._scale) != value:
                 self._scale = max(self._scale, -int(Decimal(str(value)).as_tuple().exponent))
@@ -149,7 +149,7 @@ class ColumnType:
         fits = self._largest < 10 ** max(_DIGITS - self._scale, 0) and self._scale < _DIGITS
         if self.kinds == {int}:
             return "BIGINT" if self._largest < 2**63 else "HUGEINT" if self._largest < 2**127 else None
-        if self._needs_digits or (self._scale <= _SHORT_SCALE and self._largest < _EXACT_IN_DOUBLE):
+        if self._needs_digits or (self._scale <= _SHORT_SCALE and self._largest < EXACT_IN_DOUBLE):
             return f"DECIMAL({_DIGITS}, {self._scale})" if fits else None
         return "DOUBLE"
 

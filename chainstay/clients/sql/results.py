@@ -11,7 +11,7 @@ from typing import Any
 from duckdb.sqltypes import DuckDBPyType
 
 from chainstay import binary, exact_json
-from chainstay.clients.sql.column_types import LAYOUT, MIXED, Origins
+from chainstay.clients.sql.column_types import EXACT_IN_DOUBLE, LAYOUT, MIXED, Origins
 from chainstay.clients.sql.database import RESULT, Database
 from chainstay.clients.sql.failed_rows import FailedRows
 from chainstay.errors import ChainstayError
@@ -22,7 +22,6 @@ Convert = Callable[[Any], Any]
 _MARKER = re.compile(rf"({'|'.join(MARKERS)})(?:_\d+)*")
 """DuckDB numbers a name that a join repeats."""
 _AS_THEY_ARE = re.compile(r"boolean|null|u?(tinyint|smallint|integer|bigint|hugeint)")
-_EXACT_IN_DOUBLE = 2**53
 
 
 def result_rows(database: Database, failed: FailedRows) -> tuple[list[str], Iterator[Cells]]:
@@ -94,9 +93,7 @@ class _Converters:
             if isinstance(value, float):
                 if not math.isfinite(value):
                     raise _not_json(value)
-                return (
-                    int(value) if value.is_integer() and not keeps_point and abs(value) <= _EXACT_IN_DOUBLE else value
-                )
+                return int(value) if value.is_integer() and not keeps_point and abs(value) <= EXACT_IN_DOUBLE else value
             whole, _, places = f"{value:f}".partition(".")
             places = places.rstrip("0")
             return exact_json.fraction(f"{whole}.{places or 0}") if places or keeps_point else int(whole)
