@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.support.flows import called, each, flow, value
+from tests.support.flows import called, each, flow, loop, value
 
 INPUTS = {
     "zip": {"type": "string"},
@@ -99,3 +99,11 @@ async def test_a_form_or_a_dry_run_starts_one_run_and_only_as_it_was_shown(idle_
     assert called(ledger, "create") == [1, 2]
     assert run_id(await console.follow(await console.get(dry.url), "See the real run")) == real
     assert (await console.http.post(f"/runs/{real}", data={"do": "start"})).status_code == 400
+
+
+async def test_the_form_asks_for_what_only_steps_in_place_read(idle_project, console):
+    inner = value("count", rows="{{ rows | length }}", given="{{ input }}")
+    idle_project.write({"description": "Counts.", "steps": [loop(inner, over="[1]")]})
+    page = await console.follow(await console.sees("/flows", "Counts."), "flow")
+    assert "How to read the table" in page.text
+    assert "it takes any value" in page.text

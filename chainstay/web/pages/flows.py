@@ -124,7 +124,8 @@ async def _checked(request: Request) -> FlowFile:
 
 
 def _reads(found: Flow) -> list[str]:
-    return graph.reads(found, [found.output, *(value for step in found.steps for _, value, _ in step.templates())])
+    written = [value for _, _, step in found.every_step() for _, value, _ in step.templates()]
+    return graph.reads(found, [*(each.output for each in found.family()), *written])
 
 
 def _fields(found: Flow) -> list[Field]:
