@@ -1,14 +1,19 @@
-"""How many calls one worker has in flight on a connection, over all its runs."""
+"""How many calls are in flight on a connection, over all of a worker's runs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
 
 from chainstay.clients.mcp.slots import Queued
+from chainstay.connections.file_lock import file_lock
 from chainstay.connections.places import Places
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.flow.step import Step
+from chainstay.json_values import digest, dumps
 from chainstay.nodes.mcp_call import McpCall
+from chainstay.settings import Settings
 
 _CHECK_SECONDS = 0.1
 
@@ -16,7 +21,8 @@ _CHECK_SECONDS = 0.1
 class Concurrency:
     """Lets calls through in the order in which they came."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self.ask = Places().ask
         """In a worker with several processes, it is replaced by one that they share."""
 
@@ -31,13 +37,24 @@ class Concurrency:
     ) -> AsyncIterator[None]:
         """Holds a place for one call."""
         limit = connection and _limit(connection, step, write=write)
-        if not limit:
+        if not (connection and limit):
             yield
             return
         with self.ask(*limit) as place:
             while not (await asyncio.wait([place], timeout=_CHECK_SECONDS))[0]:
                 await queued()
-            yield
+            # Other workers on this machine start the same stdio server, on the same files.
+            patience = step.timeout or connection.spec.timeout
+            async with nullcontext() if connection.spec.concurrency else self._lock(limit[0], queued, patience):
+                yield
+
+    def _lock(self, server: Hashable, queued: Queued, patience: float) -> AbstractAsyncContextManager[None]:
+        name = digest(dumps(server))[:4]  # Short, since data may make a server of each row, and the files stay.
+        return file_lock(self._locks / name, queued, patience)
+
+    @cached_property
+    def _locks(self) -> Path:
+        return self._settings.private_folder("locks")
 
 
 def _limit(connection: ResolvedConnection, step: Step, *, write: bool) -> tuple[Hashable, int] | None:

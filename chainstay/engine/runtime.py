@@ -56,7 +56,7 @@ class Runtime:
         self.definitions = Definitions(self.blobs, self.specs, self.catalog, self.secrets)
         self.pauses = Pauses()
         self.rate_limits = RateLimits()
-        self.concurrency = Concurrency()
+        self.concurrency = Concurrency(settings)
         self.sessions = Sessions(settings, self.secrets, self.blobs)
         self.admission = Admission()
         self.memory = Memory(self.admission.note_queued)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from chainstay.connections.file_lock import file_lock
 from tests.support import npm
 from tests.support.flows import call, called, each, flow, ids
 from tests.support.project import until
@@ -18,16 +19,42 @@ def most_at_once(server):
     return max(each["in_flight"] for each in server.calls())
 
 
-async def test_server_memory_keeps_every_write_of_overlapping_runs(project):
+@pytest.fixture
+def graph(project):
+    """The file of npm's server-memory, and a flow that adds each row to it."""
     graph, (command, *args) = project.directory / "graph.jsonl", npm.memory_command()
     project.connections(
         {"acme": {"command": command, "args": args, "env": {"MEMORY_FILE_PATH": str(graph)}, "writes": "allow"}}
     )
     entity = {"name": "n{{ row.id }}", "entityType": "person", "observations": []}
     project.write(flow(None, call("keep", "create_entities", entities=[entity]) | {"for_each": "{{ rows }}"}))
+    return graph
+
+
+async def test_server_memory_keeps_every_write_of_overlapping_runs(project, graph):
     records = await asyncio.gather(*(project.run(None, rows=ids(200)[half::2]) for half in (0, 1)))
     assert [record.output["succeeded"] for record in records] == [100, 100]
     assert len({json.loads(line)["name"] for line in graph.read_text().splitlines()}) == 200
+
+
+async def test_and_of_two_commands_at_once(project, graph):
+    for half in (0, 1):
+        (project.directory / f"{half}.json").write_text(json.dumps(ids(1000)[half::2]))
+    commands = (asyncio.to_thread(project.cli, "run", "flow", "--rows", f"{half}.json") for half in (0, 1))
+    assert [done.returncode for done in await asyncio.gather(*commands)] == [0, 0]
+    assert len({json.loads(line)["name"] for line in graph.read_text().splitlines()}) == 1000
+
+
+async def test_a_suspended_holder_of_the_lock_keeps_others_waiting_only_so_long(tmp_path):
+    asked = []
+
+    async def queued():
+        asked.append(True)
+
+    async with file_lock(tmp_path / "a", queued, 5):
+        assert not asked
+        async with file_lock(tmp_path / "a", queued, 0.05):
+            assert asked
 
 
 @pytest.mark.parametrize(
