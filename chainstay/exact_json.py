@@ -12,7 +12,7 @@ from typing import Any, AnyStr
 _SMALLEST_EXPONENT = -1000
 _LONG = 1_000_000
 _SHAPES = bytes.maketrans(b"123456789.E", b"0000000000e")
-_STRING_OR_FRACTION = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+)')
+_STRING_OR_FRACTION = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+|NaN|-?Infinity)')
 _QUOTED_DECIMAL = re.compile(rb'"-?\d(?:[\d.]{15}|[\d.]*E-\d{3})')
 _TAG = f"decimal-{secrets.token_hex(12)}:"  # Random, so that no data passes for a tagged number.
 _TAGGED = re.compile(rb'"%s([^"]*)"' % _TAG.encode())
@@ -111,7 +111,8 @@ def tag_json(content: bytes) -> bytes:
             return b'"%s"' % number  # No number can hold it, but text keeps it from becoming null.
         return f'"{_TAG}{exact}"'.encode() if isinstance(exact, Decimal) else number
 
-    return _STRING_OR_FRACTION.sub(tag, content) if may_be_rounded(content) else content
+    is_plain = not (may_be_rounded(content) or b"NaN" in content or b"Infinity" in content)
+    return content if is_plain else _STRING_OR_FRACTION.sub(tag, content)
 
 
 def untagged(value: Any) -> Any:

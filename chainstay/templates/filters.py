@@ -106,6 +106,20 @@ def _sort(
     return items
 
 
+@pass_environment
+def _groupby(environment: Environment, items: Any, *args: Any, **options: Any) -> Any:
+    return _sort_if_numbers(JINJA["groupby"](environment, items, *args, **options), 0, reverse=False)
+
+
+def _dictsort(value: Any, case_sensitive: bool = False, by: str = "key", reverse: bool = False) -> Any:
+    return _sort_if_numbers(JINJA["dictsort"](value, case_sensitive, by, reverse), int(by == "value"), reverse=reverse)
+
+
+def _sort_if_numbers(pairs: list[Any], side: int, *, reverse: bool) -> list[Any]:
+    keys = sort_keys(pair[side] for pair in pairs)
+    return [pairs[at] for at in sorted(range(len(pairs)), key=keys.__getitem__, reverse=reverse)] if keys else pairs
+
+
 def _extreme(pick: Callable[..., int]) -> Callable[..., Any]:
     @pass_environment
     def extreme(environment: Environment, items: Any, case_sensitive: bool = False, attribute: Any = None) -> Any:
@@ -179,8 +193,8 @@ def _on_object(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _KEPT = (
-    "count dictsort e escape first groupby items last length list map reject rejectattr reverse select "
-    "selectattr truncate unique urlencode"
+    "count e escape first items last length list map reject rejectattr reverse select selectattr truncate unique "
+    "urlencode"
 )
 FILTERS: dict[str, Callable[..., Any]] = {
     **{name: JINJA[name] for name in _KEPT.split()},
@@ -194,10 +208,12 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "contains": _contains,
     "d": _default,
     "default": _default,
+    "dictsort": _dictsort,
     "flatten": _flatten,
     "float": partial(_number, float),
     "format": lambda pattern, *values: percent(pattern, values),
     "fromjson": _on_text(loads),
+    "groupby": _groupby,
     "indent": _on_text(_bounded(JINJA["indent"], 100)),
     "int": partial(_number, int),
     "join": join,

@@ -69,13 +69,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return TokenStream(self.lexer.wrap(tokens, name, filename), name, filename)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, LoopContext | Namespace) or hasattr(type(obj), "_fields"):
+        if isinstance(obj, LoopContext | Namespace):
             return super().getattr(obj, attribute)
         return self.getitem(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if isinstance(obj, Undefined):
             return obj  # So that `a.b.c | default(...)` covers a missing `b`.
+        if argument in getattr(type(obj), "_fields", ()):  # One of `groupby`'s pairs.
+            return getattr(obj, argument)
         found = lookup(obj, argument)
         return self.undefined(obj=obj, name=argument) if found is MISSING else found
 

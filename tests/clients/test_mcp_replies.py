@@ -64,6 +64,12 @@ async def failure(awaitable):
     return caught.value
 
 
+async def test_a_number_that_json_lacks_stays_as_text_and_does_not_become_null(pool):
+    sent = {"a": float("nan"), "b": [float("-inf"), "NaN, Infinity"]}
+    answer = await (await pool.session(STDIO)).call_tool("any", {"reply": result(structuredContent=sent)})
+    assert answer["structuredContent"] == {"a": "NaN", "b": ["-Infinity", "NaN, Infinity"]}
+
+
 @pytest.mark.parametrize("way", ["stdio", "json", "events", "sse"])
 async def test_bent_replies_are_understood_on_every_transport(pool, way):
     async with scripted(legacy=way == "sse" and 405) as server:
