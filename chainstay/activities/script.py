@@ -1,6 +1,7 @@
 """Runs JavaScript."""
 
 import asyncio
+import time
 from typing import Any
 
 from temporalio import activity
@@ -31,8 +32,11 @@ async def prepare(step: Script, context: CallContext) -> Call:
     async def send() -> dict[str, Any]:
         has_tables = serialise(variables)[1]
         plain = await asyncio.to_thread(without_tables, variables) if has_tables else variables
-        engine = context.client(JavaScript)
-        result = await engine.run(step.javascript, plain, seconds=step.timeout or limits.SCRIPT_SECONDS)
+        engine, seconds, now = context.client(JavaScript), step.timeout or limits.SCRIPT_SECONDS, time.time()
+        result = await context.redacted.through(
+            lambda given, twice: engine.run(step.javascript, given, seconds=seconds, frozen_at=now if twice else None),
+            plain,
+        )
         return {"result": await asyncio.to_thread(as_in, result, plain) if has_tables else as_in(result, plain)}
 
     return Call(send, variables, write=False, audited=False, timed=False)

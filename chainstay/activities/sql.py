@@ -38,7 +38,7 @@ async def prepare(step: Sql, context: CallContext) -> Call:
     async def send() -> dict[str, Any]:
         seed = digest(serialise([context.batch.run.id, step.id, context.scope.get("row")])[0])
         query = Query(step.query, seed, now=time.time())
-        rows = await context.redacted.through(lambda given: _select(step, query, given, context), given)
+        rows = await context.redacted.through(lambda given, _: _select(step, query, given, context), given)
         return {"rows": await context.values.table(rows)}
 
     return Call(send, given, write=False, audited=False, timed=False)

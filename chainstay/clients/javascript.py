@@ -22,6 +22,19 @@ _PROCESSES = 32
 _PER_SCRIPT = 8  # so that one runaway script over many rows cannot fill the pool
 _LONG_NUMBER = re.compile(r"[:,\[]-?\d{16}")
 _FRAME = re.compile(r"\(<input>:(\d+)|\A<input>:(\d+)\S*\Z")  # a call, or the place of a syntax error
+_FREEZE = """
+(now => {
+  let seed = Math.floor(now * 1000 % 2147483646) + 1;
+  Math.random = () => (seed = seed * 48271 % 2147483647) / 2147483647;
+  const Real = Date, millis = Math.floor(now);
+  Real.now = () => millis;
+  globalThis.performance = {now: () => 0, timeOrigin: millis};
+  globalThis.Date = new Proxy(Real, {
+    apply: () => new Real(millis).toString(),
+    construct: (_, given, kind) => Reflect.construct(Real, given.length ? given : [millis], kind),
+  });
+})
+""".replace("\n", " ")  # It shares line 1 with the function's head, so that the script's line numbers hold.
 
 
 class JavaScript:
@@ -29,8 +42,18 @@ class JavaScript:
         self._pool = ChildPool(_command, {}, size=_PROCESSES, spare=_PER_SCRIPT)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, body: str, variables: dict[str, Any], *, seconds: float = limits.SCRIPT_SECONDS) -> Any:
-        """What the function body returns when called with the variables as its parameters."""
+    async def run(
+        self,
+        body: str,
+        variables: dict[str, Any],
+        *,
+        seconds: float = limits.SCRIPT_SECONDS,
+        frozen_at: float | None = None,
+    ) -> Any:
+        """What the function body returns when called with the variables as its parameters.
+
+        Two runs that are `frozen_at` the same time see that time throughout, and the same random numbers.
+        """
         for name in variables:
             if not name.replace("$", "_").isidentifier():
                 raise ChainstayError("script_error", f"{name!r} cannot name a JavaScript variable. Rename it.")
@@ -38,7 +61,8 @@ class JavaScript:
             arguments = json.dumps(list(variables.values()), allow_nan=False, separators=(",", ":"), default=_as_double)
         except (TypeError, ValueError, RecursionError) as error:
             raise ChainstayError("script_error", f"The script's variables are not JSON: {error}.") from None
-        return await self._call(body, ", ".join(variables), arguments, seconds)
+        prelude = "" if frozen_at is None else f"{_FREEZE}({frozen_at * 1000});"
+        return await self._call(body, ", ".join(variables), arguments, seconds, prelude)
 
     async def syntax_error(self, body: str) -> str | None:
         """Why the body does not compile, if it does not. Nothing in it is run."""
@@ -51,8 +75,8 @@ class JavaScript:
     async def close(self) -> None:
         await self._pool.close()
 
-    async def _call(self, body: str, parameters: str, arguments: str | None, seconds: float) -> Any:
-        source = f"(function ({parameters}) {{\n{body}\n}})"
+    async def _call(self, body: str, parameters: str, arguments: str | None, seconds: float, prelude: str = "") -> Any:
+        source = f"{prelude}(function ({parameters}) {{\n{body}\n}})"
         request = marshal.dumps((source, arguments, bool(arguments and _LONG_NUMBER.search(arguments))))
         try:
             async with self._shares.setdefault(body, asyncio.Semaphore(_PER_SCRIPT)), self._pool.child() as child:

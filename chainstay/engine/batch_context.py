@@ -23,7 +23,6 @@ from chainstay.flow import graph
 from chainstay.flow.connection import Connection, Connections
 from chainstay.flow.step import CallStep
 from chainstay.nodes.base.claude_step import ClaudeStep
-from chainstay.nodes.script import Script
 from chainstay.protocol.batch import Batch, JournalMark
 from chainstay.protocol.interrupts import (
     BatchOverError,
@@ -92,7 +91,7 @@ class BatchContext:
         self._heavy = self._is_heavy()
         self._resolved: dict[str | int, ResolvedConnection] = {}
         self._declared = (-math.inf, Connections.model_construct())
-        by_templates = not (batch.part or isinstance(self.step, Script) or type(self.step) in runtime.prepares)
+        by_templates = not (batch.part or type(self.step) in runtime.prepares)
         mark = batch.mark
         if outer:
             self.redacted: RedactedTexts = outer.redacted.inside(by_templates=by_templates)

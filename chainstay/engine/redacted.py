@@ -16,7 +16,7 @@ from chainstay.protocol.messages import Run, Value
 from chainstay.secrets.redaction import REDACTED, holds_mark
 from chainstay.secrets.vault import Secrets
 from chainstay.storage.blobs import Blobs
-from chainstay.templates.render import WATCHER, Scope, texts
+from chainstay.templates.render import WATCHER, Scope
 
 _STAND_IN = "0aZ-9.Qx/7_k3Jw+5Yb"
 """Takes the mark's place in a second rendering. What then comes out differently was made from the credential."""
@@ -26,7 +26,7 @@ class RedactedTexts:
     """One activity's view of its run's list."""
 
     def __init__(self, blobs: Blobs, run: Run, secrets: Secrets, *, by_templates: bool = True) -> None:
-        """Unless `by_templates`, the step's own code or Claude handles the data, so each mark in it is suspect."""
+        """Unless `by_templates`, a custom node type or Claude handles the data, so each mark in it is suspect."""
         self._blobs = blobs
         self._folder = f"{run.root}/redacted"
         self._secrets = secrets
@@ -81,11 +81,7 @@ class RedactedTexts:
     async def check(self, sent: bytes, scope: Scope, act: str = "This call would send") -> None:
         watcher = scope.get(WATCHER)
         if holds_mark(sent) and (watcher and watcher.passed_on if self._by_templates else await self.load()):
-            raise ChainstayError(
-                "blocked",
-                f"{act} `[redacted]`, which stands for a credential that an earlier result held. "
-                "Write the ${NAME} where it is used, or leave that value out.",
-            )
+            raise _blocked(act)
 
     def add(self, texts: Iterable[str]) -> None:
         new = {digest(text.encode()) for text in texts} - self._known
@@ -112,25 +108,29 @@ class RedactedTexts:
                 changed[name] = other
         return {**scope, **changed} if changed else None
 
-    async def through(self, compute: Callable[[Any], Awaitable[Any]], given: Any) -> Any:
-        """The rows that `compute` makes of `given`, with the mark in each text that it made from a redacted one.
+    async def through(self, compute: Callable[[Any, bool], Awaitable[Any]], given: Any) -> Any:
+        """What `compute` makes of `given`, with the mark in each text that it made from a redacted one.
 
-        Their order may depend on that text, so a text counts as untouched if the second result has it anywhere.
+        It is told whether it runs twice, and must then not depend on the clock or on chance. The result's order may
+        depend on the redacted text, so a text counts as untouched if the second result has it anywhere.
         """
-        rows = await compute(given)
         if not self._known or (swapped := await asyncio.to_thread(self._swap, given)) is given:
-            return rows
-        other = await compute(swapped)
+            return await compute(given, False)
+        result = await compute(given, True)
+        try:
+            other = await compute(swapped, True)
+        except ChainstayError:
+            raise _blocked("Whether this step succeeds depends on") from None
 
         def with_marks(value: Any, untouched: set[str]) -> Any:
             if isinstance(value, str) and value not in untouched:
                 value = value if holds_mark(value.encode()) else REDACTED
                 self.add([value])
             if isinstance(value, dict):
-                return {key: with_marks(item, untouched) for key, item in value.items()}
+                return {with_marks(key, untouched): with_marks(item, untouched) for key, item in value.items()}
             return [with_marks(item, untouched) for item in value] if is_list(value) else value
 
-        return await asyncio.to_thread(lambda: with_marks(rows, {text for row in other for _, text in texts(row)}))
+        return await asyncio.to_thread(lambda: with_marks(result, set(_texts(other, tables=True))))
 
     def _swap(self, value: Any) -> Any:
         """The very same object if it holds no redacted text."""
@@ -192,6 +192,14 @@ class _Watcher:
         return value
 
 
+def _blocked(act: str) -> ChainstayError:
+    return ChainstayError(
+        "blocked",
+        f"{act} `[redacted]`, which stands for a credential that an earlier result held. "
+        "Write the ${NAME} where it is used, or leave that value out.",
+    )
+
+
 def _mark_difference(text: str, other: str) -> str:
     """What both texts start with, and then the mark."""
     pairs = enumerate(zip(text, other, strict=False))
@@ -199,10 +207,13 @@ def _mark_difference(text: str, other: str) -> str:
 
 
 def _marked(value: Any, *, tables: bool = False) -> Iterator[str]:
-    """Each text in a value that holds the mark. Reading `tables` blocks."""
+    return (text for text in _texts(value, tables=tables) if "redacted" in text and holds_mark(text.encode()))
+
+
+def _texts(value: Any, *, tables: bool) -> Iterator[str]:
+    """Each text in a value, keys included. Reading `tables` blocks."""
     if isinstance(value, str):
-        if "redacted" in value and holds_mark(value.encode()):
-            yield value
+        yield value
     elif isinstance(value, dict | list) or (tables and is_list(value)):
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
-            yield from _marked(item, tables=tables)
+            yield from _texts(item, tables=tables)

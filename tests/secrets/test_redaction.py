@@ -1,6 +1,7 @@
 """Redaction hides credentials, and never alters data."""
 
 import json
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -157,11 +158,46 @@ async def test_what_a_template_makes_of_a_redacted_result_is_not_sent_onward(pro
     assert (record.error.code, ledger.calls("create"), web.seen) == ("blocked", [], [])
 
 
-async def test_a_script_does_not_get_a_redacted_result_past_the_check(project, ledger):
-    script = {"id": "s", "type": "script", "with": {"k": f"{{{{ {GOT} }}}}"}, "javascript": "return 'Bearer ' + k"}
-    steps = [LEAK, script, call("b", "create", id=1, note="{{ steps.s.result }}")]
+def script(code, **fields):
+    return {"id": "s", "type": "script", "with": {"q": "{{ steps.a.result.q }}"}, "javascript": code} | fields
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "return 'Bearer ' + q.k",
+        "return q.k.toUpperCase()",
+        "return q.k.slice(1, 5)",
+        "return [...q.k].reverse().join('')",
+        "return {[q.k.toUpperCase()]: 1}",
+        "if (q.k.length > 10) throw 'long'; return 'ok'",
+    ],
+)
+async def test_a_script_does_not_get_a_redacted_result_past_the_check(project, ledger, code):
+    steps = [LEAK, script(code), call("b", "create", id=1, note="{{ steps.s.result | string }}")]
     record = await project.run(flow(ledger, *steps, connection=OWN), {"key": STRONG})
     assert (record.error.code, ledger.calls("create")) == ("blocked", [])
+
+
+async def test_nor_does_one_over_rows(project, ledger):
+    look = call("look", "inspect", q={"k": "{{ input.key }}"}) | {"for_each": "{{ rows }}"}
+    loud = {"id": "s", "type": "script", "for_each": "{{ steps.look.rows }}", "into": "loud"}
+    write = call("b", "create", id=1, note="{{ row.loud }}") | {"for_each": "{{ steps.s.rows }}"}
+    steps = [look, loud | {"javascript": "return row.q.k.toUpperCase()"}, write]
+    record = await project.run(flow(ledger, *steps, connection=OWN), {"key": STRONG}, rows=[{"id": 1}])
+    assert (record.error.code, record.error.step, ledger.calls("create")) == ("blocked", "b", [])
+
+
+async def test_what_a_script_makes_beside_a_redacted_result_is_sent_as_it_is(project, ledger):
+    code = """'use strict';
+    for (let i = 0; i < 1e5; i++);
+    return [q.said, Date.now(), new Date().getTime(), new Date(0).getUTCFullYear(), Math.random(), Math.random()].join()
+    """
+    steps = [LEAK, script(code), call("b", "create", id=1, note="{{ steps.s.result }}")]
+    await project.run(flow(ledger, *steps, connection=OWN), {"key": STRONG})
+    said, now, same, year, *chances = ledger.calls("create")[0]["arguments"]["note"].split(",")
+    assert (said, same, year) == ("Dear [redacted]", now, "1970") and abs(int(now) / 1000 - time.time()) < 120
+    assert len({float(each) for each in chances if 0 < float(each) < 1}) == 2
 
 
 async def test_the_mark_in_ordinary_data_is_sent_beside_a_redacted_result(project, ledger):
