@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import os
 import socket
 from collections.abc import Awaitable, Callable, Sequence
@@ -33,6 +34,7 @@ from chainstay.workflows.limiter import Limiter
 RUN_QUEUE = "chainstay.run/"
 """With the run's id, the task queue of a run that brings its own worker."""
 _SESSION_QUEUE = "chainstay.worker/"
+_OBJECTS_PER_COLLECTION = 10_000
 _THROTTLE: Final = "max_heartbeat_throttle_interval"
 _STICKY_TIMEOUT: Final = "sticky_queue_schedule_to_start_timeout"
 
@@ -79,6 +81,7 @@ class ChainstayPlugin(SimplePlugin):
             return await next(worker)
         if not self._running:
             self._side_workers = self._offer_side_workers(worker)
+            _collect_less_often()
             self._watching = asyncio.create_task(self.runtime.stalls.run())
         self._running += 1
         # The command that brings a run's own worker back also tells the run to try again.
@@ -137,6 +140,12 @@ class _SideWorker:
         if self._started:
             worker, running = self._started
             await asyncio.gather(worker.shutdown(), running)
+
+
+def _collect_less_often() -> None:
+    """By default the calls in flight outlive two collections. That brings on full ones, which stop the process."""
+    if 0 < gc.get_threshold()[0] < _OBJECTS_PER_COLLECTION:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def _plain(client: Client) -> Client:

@@ -119,8 +119,11 @@ class Blobs:
         return [self._parsed(key, content, parse) for key, content in zip(keys, await self.get_all(keys), strict=True)]
 
     async def exists(self, key: str) -> bool:
-        async def look() -> object:
-            return self._folder.size(key) if self._folder else await obstore.head_async(self._store, key)
+        async def look() -> None:
+            if self._folder:
+                self._folder.check_has(key)
+            else:
+                await obstore.head_async(self._store, key)
 
         try:
             await self._patiently(key, look)
@@ -154,9 +157,14 @@ class Blobs:
                     yield meta["path"].removeprefix(self._prefix), meta["size"], meta["last_modified"].timestamp()
 
     async def delete(self, *keys: str) -> None:
-        with suppress(MissingBlobError):
-            paths = [self._prefix + key for key in keys]
-            await self._patiently("", lambda: obstore.delete_async(self._store, paths))
+        async def remove() -> None:
+            try:
+                await obstore.delete_async(self._store, [self._prefix + key for key in keys])
+            except FileNotFoundError:
+                if self._folder:
+                    self._folder.check_present()
+
+        await self._patiently("", remove)
 
     async def delete_folder(self, prefix: str, *, last: str) -> None:
         """The blob named `last` outlives the others, so that a removal which is cut short can be finished."""
@@ -232,12 +240,7 @@ class Blobs:
     @contextmanager
     def _translated(self, key: str) -> Iterator[None]:
         try:
-            try:
-                yield
-            except FileNotFoundError:
-                if self._folder:
-                    self._folder.check_present()
-                raise
+            yield
         except FileNotFoundError:
             raise MissingBlobError(
                 f"{key} is not in the blob store {self.location}. "

@@ -1,4 +1,8 @@
-"""Blobs as files in a folder, written so that a power cut leaves each one whole or absent."""
+"""Blobs as files in a folder, written so that a power cut leaves each one whole or absent.
+
+Paths are plain text here: `pathlib` and Python's files would double the cost of a write.
+"""
+# ruff: noqa: PTH102, PTH108, PTH120, PTH123, PTH208
 
 import asyncio
 import os
@@ -15,6 +19,8 @@ from cachetools import LRUCache
 T = TypeVar("T")
 _DRAFT = "#"
 """With digits after it, this marks a file that is being written. obstore's listings leave those out too."""
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_chance = random.Random()
 _threads = ThreadPoolExecutor(32, thread_name_prefix="blobs")
 """They wait for the disk, so they are kept apart from the few threads that compute."""
 
@@ -24,8 +30,9 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
+        self._root, self._above_root = str(self.root), str(self.root.parent)
         self._was_present = self.root.is_dir()
-        self._synced: LRUCache[Path, bool] = LRUCache(4096)
+        self._synced: LRUCache[str, bool] = LRUCache(4096)
         """Folders whose own names are known to be on disk."""
         self._lock = threading.Lock()
 
@@ -39,15 +46,12 @@ class Folder:
 
     def read(self, key: str, most: int | None = None) -> bytes:
         """Gives nothing for a file of more than `most` bytes."""
-        with open(key, "rb", buffering=0, opener=lambda name, _: self._open(name)) as file:
+        with open(self._open(key), "rb", buffering=0) as file:
             return b"" if most and os.fstat(file.fileno()).st_size > most else file.readall()
 
-    def size(self, key: str) -> int:
-        descriptor = self._open(key)
-        try:
-            return os.fstat(descriptor).st_size
-        finally:
-            os.close(descriptor)
+    def check_has(self, key: str) -> None:
+        if not os.access(f"{self._root}/{key}", os.F_OK):
+            os.close(self._open(key))
 
     def names(self, prefix: str) -> list[str]:
         try:
@@ -55,20 +59,20 @@ class Folder:
         except FileNotFoundError:
             return []
         try:
-            return [name for name in os.listdir(descriptor) if _DRAFT not in name]  # noqa: PTH208
+            return [name for name in os.listdir(descriptor) if _DRAFT not in name]
         finally:
             os.close(descriptor)
 
     def write(self, key: str, content: bytes, sync: bool, replace: bool) -> bool:
         try:
-            return self._write(self.root / key, content, sync, replace)
+            return self._write(f"{self._root}/{key}", content, sync, replace)
         except FileNotFoundError:
             raise OSError("its folder is gone") from None
 
     def _open(self, key: str) -> int:
         """Looks within the opened root, so that a folder which was away for a moment never seems to lack the key."""
         try:
-            root = os.open(self.root, os.O_RDONLY)
+            root = os.open(self._root, os.O_RDONLY)
         except FileNotFoundError:
             if self._was_present:
                 raise OSError("its folder is gone") from None
@@ -79,31 +83,33 @@ class Folder:
         finally:
             os.close(root)
 
-    def _write(self, path: Path, content: bytes, sync: bool, replace: bool) -> bool:
+    def _write(self, path: str, content: bytes, sync: bool, replace: bool) -> bool:
         """The content is synced under another name first, so the blob's own name never leads to half of it."""
-        draft = Path(f"{path}{_DRAFT}{random.SystemRandom().getrandbits(48)}")
+        draft, folder = f"{path}{_DRAFT}{_chance.getrandbits(48)}", os.path.dirname(path)
         try:
-            file = draft.open("xb")
+            file = os.open(draft, _NEW_FILE, 0o666)
         except FileNotFoundError:
-            self._make_folders(path.parent)
-            file = draft.open("xb")
+            self._make_folders(folder)
+            file = os.open(draft, _NEW_FILE, 0o666)
+        created = False
         try:
-            with file:
-                file.write(content)
+            try:
+                left = memoryview(content)
+                while left:
+                    left = left[os.write(file, left) :]
                 if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-            if replace:
-                draft.replace(path)
-            else:
-                path.hardlink_to(draft)  # Unlike a rename, it fails if the name is taken, on NFS too.
-            created = True
-        except FileExistsError:
-            created = False
+                    os.fsync(file)
+            finally:
+                os.close(file)
+            with suppress(FileExistsError):  # Unlike a rename, a link fails if the name is taken, on NFS too.
+                (os.replace if replace else os.link)(draft, path)
+                created = True
         finally:
-            draft.unlink(missing_ok=True)
+            if not (created and replace):
+                with suppress(FileNotFoundError):
+                    os.unlink(draft)
         if sync:  # Even if the name was taken: that may be this write's own first try, which failed before this.
-            self._sync_folders(path.parent)
+            self._sync_folders(folder)
         return created
 
     def remove_empty(self, prefix: str, before: float) -> None:
@@ -112,27 +118,24 @@ class Folder:
             with suppress(OSError):
                 folder.rmdir()
 
-    def _make_folders(self, folder: Path) -> None:
-        self.check_present()
+    def _make_folders(self, folder: str) -> None:
+        """Never a root that has been there, which would put an empty store in the place of one that has just gone."""
         if not self._was_present:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._was_present = True
         with self._lock:
             self._synced.pop(folder, None)
-        self._make_below_root(folder)
+        if folder != self._root:
+            with suppress(FileExistsError):
+                try:
+                    os.mkdir(folder)
+                except FileNotFoundError:
+                    self._make_folders(os.path.dirname(folder))
+                    os.mkdir(folder)
 
-    def _make_below_root(self, folder: Path) -> None:
-        """Never the root itself, which would put an empty store in the place of one that has just gone."""
-        if folder != self.root:
-            try:
-                folder.mkdir(exist_ok=True)
-            except FileNotFoundError:
-                self._make_below_root(folder.parent)
-                folder.mkdir(exist_ok=True)
-
-    def _sync_folders(self, folder: Path) -> None:
+    def _sync_folders(self, folder: str) -> None:
         """A file outlasts a power cut only if the name of each folder above it does."""
-        done: list[Path] = []
+        done: list[str] = []
         while True:
             descriptor = os.open(folder, os.O_RDONLY)
             try:
@@ -140,8 +143,8 @@ class Folder:
             finally:
                 os.close(descriptor)
             with self._lock:
-                if folder == self.root.parent or self._synced.get(folder):
+                if folder == self._above_root or self._synced.get(folder):
                     self._synced.update(dict.fromkeys(done, True))
                     return
             done.append(folder)
-            folder = folder.parent
+            folder = os.path.dirname(folder)

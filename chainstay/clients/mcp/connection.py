@@ -10,7 +10,6 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import anyio
@@ -19,7 +18,6 @@ from mcp.shared.inbound import NAME_BEARING_METHODS
 from mcp_types import CONNECTION_CLOSED, METHOD_NOT_FOUND
 
 from chainstay.clients import memory
-from chainstay.clients.mcp import stateless
 from chainstay.clients.mcp.child import Child
 from chainstay.clients.mcp.delivery import Delivery, OnProgress
 from chainstay.clients.mcp.endpoint import Endpoint
@@ -35,6 +33,7 @@ from chainstay.clients.mcp.replies import Replies
 from chainstay.clients.mcp.rounds import in_rounds
 from chainstay.clients.mcp.session_check import SessionCheck
 from chainstay.clients.mcp.slots import Queued, Slots
+from chainstay.clients.mcp.stateless import Stateless
 from chainstay.clients.stall import has_stalled
 from chainstay.errors import ChainstayError
 
@@ -233,7 +232,7 @@ class Connection:
         async with self._transport.open() as (read, write), anyio.create_task_group() as tasks:
             self.peer.attach(read, write)
             if isinstance(self._transport, Remote):
-                self.peer.post = partial(stateless.post, self._transport, self._on_message)
+                self.peer.post = Stateless(self._transport, self._on_message).post
             await tasks.start(self._dispatch)
             try:
                 await self.peer.negotiate(probe=probe)

@@ -1,7 +1,7 @@
 """The SDK's two HTTP transports, on an HTTP client that keeps track of what was sent."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -34,8 +34,6 @@ ERROR_BODY_BYTES = 16_384
 TRUST_SECONDS = 1.0
 TRUST_SECONDS_WITH_STREAM = 30.0
 _EVENTS = "text/event-stream"
-DIRECT = "chainstay.direct"
-"""Marks a request that does not come through the SDK's queues."""
 
 
 class Remote(httpx2.AsyncClient):
@@ -45,7 +43,8 @@ class Remote(httpx2.AsyncClient):
         self._endpoint = endpoint
         self.url = str(endpoint.url)
         self._credentials = credentials
-        self._replies = replies
+        self.replies = replies
+        self.wire = Wire()
         self._looked_for_login = False
         self._listening = anyio.Event()
         self._has_stream = False
@@ -56,13 +55,19 @@ class Remote(httpx2.AsyncClient):
         self.silent = False
         """Nothing more is sent, so that closing ends neither the session nor the questions that are open in it."""
         _check_url(endpoint)
+        self._has_password, self._has_cookies = bool(httpx2.URL(self.url).userinfo), False
         super().__init__(
             headers=[(name.encode(), checked_header(name, value.strip()).encode()) for name, value in endpoint.headers],
             timeout=httpx2.Timeout(None, connect=endpoint.timeout),
-            transport=Wire(),
+            transport=self.wire,
         )
         if self.session_id:
             self.headers[MCP_SESSION_ID] = self.session_id
+
+    @property
+    def is_plain(self) -> bool:
+        """httpx2 would add nothing to a request but the fixed headers: no login, no password and no cookie."""
+        return self._looked_for_login and not (self.auth or self.silent or self._has_password or self._has_cookies)
 
     @property
     def has_session(self) -> bool:
@@ -107,6 +112,7 @@ class Remote(httpx2.AsyncClient):
                 raise httpx2.ConnectError("the connection has been closed")
             with delivery.until_abandoned():
                 response = await self._send_signed(request, options)
+                self._has_cookies |= "set-cookie" in response.headers
                 if response.is_redirect and next_request_within_origin(response):
                     return response
                 if request.method == "POST" or self._legacy:
@@ -154,22 +160,19 @@ class Remote(httpx2.AsyncClient):
     async def _reply(self, response: httpx2.Response, delivery: Delivery) -> httpx2.Response:
         """Goes by the body where the content type is missing or wrong."""
         delivery.reply_headers = response.headers
-        events = Events(self._replies, delivery)
+        events = Events(self.replies, delivery)
         if _content_type(response) == _EVENTS and response.status_code != 202:
             return _read_through(response, events)
         body = await _read(response, limits.RESULT_BYTES)
-        if put_off := self._replies.put_off(body, delivery, response.encoding or "utf-8"):
+        if put_off := self.replies.put_off(body, delivery, response.encoding or "utf-8"):
             return _rewritten(response, "application/json", content=to_json(put_off[0]))
         try:
             parsed = parse(body, response.encoding or "utf-8")
         except UnreadableError:
             content = events.feed(body) + events.end()
         else:
-            messages = [each for message in parsed for each in self._replies.route(message, delivery)]
+            messages = [each for message in parsed for each in self.replies.route(message, delivery)]
             if len(messages) == 1 and delivery.reply is not None:
-                if DIRECT in response.request.extensions:  # It has its reply, and needs no body.
-                    response.stream = httpx2.ByteStream(b"")
-                    return response
                 return _rewritten(response, "application/json", content=to_json(messages[0]))
             content = as_events(messages)
         if delivery.reply is None:
@@ -184,16 +187,16 @@ class Remote(httpx2.AsyncClient):
         if _content_type(response) != _EVENTS:
             return response
         if delivery.id is not None:
-            return _read_through(response, Events(self._replies, delivery))
+            return _read_through(response, Events(self.replies, delivery))
 
         def on_close() -> None:
             self._has_stream, self._has_failed = False, True
 
         self._has_stream = True
-        return _read_through(response, Events(self._replies, None), on_close)
+        return _read_through(response, Events(self.replies, None), on_close)
 
 
-class _EventStream(httpx2.AsyncByteStream):
+class EventStream(httpx2.AsyncByteStream):
     """A response's events as the SDK should see them."""
 
     def __init__(
@@ -226,11 +229,11 @@ def _read_through(
     response: httpx2.Response, events: Events, on_close: Callable[[], None] | None = None
 ) -> httpx2.Response:
     if "content-encoding" in response.headers:
-        stream = _EventStream(response.aiter_bytes(), response.aclose, events, on_close)
+        stream = EventStream(response.aiter_bytes(), response.aclose, events, on_close)
         return _rewritten(response, _EVENTS, stream=stream)
     # A second response would add a tenth to the cost of a call.
     assert isinstance(response.stream, httpx2.AsyncByteStream)
-    response.stream = _EventStream(aiter(response.stream), response.stream.aclose, events, on_close)
+    response.stream = EventStream(aiter(response.stream), response.stream.aclose, events, on_close)
     response.encoding = "utf-8"
     return response
 
@@ -247,17 +250,22 @@ def _rewritten(response: httpx2.Response, content_type: str, **body: Any) -> htt
 
 
 async def _read(response: httpx2.Response, limit: int) -> bytes:
+    # httpx2's own iterators cost a twentieth of a call.
+    is_plain = not (response.is_stream_consumed or "content-encoding" in response.headers)
+    stream = cast(httpx2.AsyncByteStream, response.stream) if is_plain else response.aiter_bytes()
+    return await read_whole(stream, response.aclose, limit)
+
+
+async def read_whole(stream: AsyncIterable[bytes], close: Callable[[], Awaitable[None]], limit: int) -> bytes:
     chunks, size = [], 0
     try:
-        # httpx2's own iterators cost a twentieth of a call.
-        is_plain = not (response.is_stream_consumed or "content-encoding" in response.headers)
-        async for chunk in cast(httpx2.AsyncByteStream, response.stream) if is_plain else response.aiter_bytes():
+        async for chunk in stream:
             size += len(chunk)
             if size > limit:
                 raise OversizeError
             chunks.append(chunk)
     finally:
-        await response.aclose()
+        await close()
     return b"".join(chunks)
 
 

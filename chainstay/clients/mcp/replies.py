@@ -53,6 +53,16 @@ class Replies:
             return self.unusable(data, error, owner)
         return [each for message in messages for each in self.route(message, owner)]
 
+    def take_whole(self, data: bytes, owner: Delivery) -> bool:
+        """Gives `owner` its reply if `data` is that and nothing else."""
+        if self.put_off(data, owner, "utf-8"):
+            return True
+        try:
+            messages = parse(data)
+        except UnreadableError:
+            return False
+        return len(messages) == 1 and is_reply(messages[0]) and bool(self.route(messages[0], owner))
+
     def put_off(self, data: bytes, owner: Delivery | None, encoding: str) -> list[Json]:
         """Hands a large reply over unparsed, if its ends tell whose it is. Otherwise this gives nothing."""
         id = reply_id(data) if len(data) > LARGE_BYTES and b'"jsonrpc"' in edges(data) else None

@@ -3,11 +3,12 @@
 import select
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from ssl import SSLContext
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import aiohttp
@@ -15,6 +16,7 @@ import anyio
 import httpx2
 from aiohttp.abc import AbstractStreamWriter
 from aiohttp.connector import Connection
+from aiohttp.typedefs import LooseHeaders
 from yarl import URL
 
 from chainstay.clients.mcp.delivery import Delivery
@@ -22,7 +24,18 @@ from chainstay.clients.network import READ_IDLE_SECONDS, WRITE_IDLE_SECONDS, Pro
 from chainstay.exact_json import untag_json
 
 DRAIN_SECONDS = 0.25
+ANSWERED = "chainstay.answered"
+"""The extension of a request that has been made already. It holds the response."""
 _LONGEST_HEADER = 65_536
+
+
+class Target(NamedTuple):
+    """A URL, and how it is reached."""
+
+    url: URL
+    proxy: str | None
+    ssl: SSLContext | bool
+    timeout: aiohttp.ClientTimeout
 
 
 @dataclass(slots=True)
@@ -43,35 +56,52 @@ class Wire(httpx2.AsyncBaseTransport):
         self._proxies = Proxies()
         self._session: aiohttp.ClientSession | None = None
 
+    def target(self, url: httpx2.URL, limits: Mapping[str, float | None]) -> Target:
+        return Target(
+            URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True),
+            self._proxies.for_url(url),
+            tls_context() if url.scheme == "https" else True,
+            aiohttp.ClientTimeout(connect=limits.get("connect"), sock_read=limits.get("read")),
+        )
+
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if answered := request.extensions.pop(ANSWERED, None):
+            return cast(httpx2.Response, answered)
+        target = self.target(request.url, request.extensions.get("timeout", {}))
+        headers = [(name.decode(), value.decode()) for name, value in request.headers.raw if name != b"Content-Length"]
         delivery: Delivery = request.extensions.get("delivery") or Delivery()
-        reuse = _Reuse(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS)
+        response = await self.request(request.method, target, headers, await request.aread(), delivery)
+        return httpx2.Response(response.status, headers=response.raw_headers, stream=Body(response, delivery))
+
+    async def request(
+        self, method: str, target: Target, headers: LooseHeaders, content: bytes, delivery: Delivery
+    ) -> aiohttp.ClientResponse:
+        """Raises httpx2's errors."""
+        _reuse.set(reuse := _Reuse(READ_IDLE_SECONDS if delivery.read_only else WRITE_IDLE_SECONDS))
         try:
-            return await self._send(request, delivery, reuse)
+            return await self._send(method, target, headers, content, delivery)
         except httpx2.ReadError:
             if not (delivery.read_only and reuse.idle > WRITE_IDLE_SECONDS):
                 raise
         # The server was probably closing the connection as idle, and a read can simply go again.
-        return await self._send(request, delivery, _Reuse(WRITE_IDLE_SECONDS))
+        _reuse.set(_Reuse(WRITE_IDLE_SECONDS))
+        return await self._send(method, target, headers, content, delivery)
 
-    async def _send(self, request: httpx2.Request, delivery: Delivery, reuse: _Reuse) -> httpx2.Response:
-        limits, url = request.extensions.get("timeout", {}), request.url
-        content = untag_json(await request.aread())
-        if content:
-            request.headers["Content-Length"] = str(len(content))
-        body = _Unsent(content, delivery) if content else None
+    async def _send(
+        self, method: str, target: Target, headers: LooseHeaders, content: bytes, delivery: Delivery
+    ) -> aiohttp.ClientResponse:
+        body = _Unsent(untag_json(content), delivery) if content else None
         earlier, delivery.may_have_run = delivery.may_have_run, True
-        _reuse.set(reuse)
         try:
             response = await (self._session or self._open()).request(
-                request.method,
-                URL(f"{url.scheme}://{url.netloc.decode()}{url.raw_path.decode()}", encoded=True),
-                headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
+                method,
+                target.url,
+                headers=headers,
                 data=body,
                 allow_redirects=False,
-                proxy=self._proxies.for_url(url),
-                ssl=tls_context() if url.scheme == "https" else True,
-                timeout=aiohttp.ClientTimeout(connect=limits.get("connect"), sock_read=limits.get("read")),
+                proxy=target.proxy,
+                ssl=target.ssl,
+                timeout=target.timeout,
             )
         except aiohttp.ClientError as error:
             translated = httpx2.ConnectError(body.withheld) if body and body.withheld else _translated(error)
@@ -80,7 +110,7 @@ class Wire(httpx2.AsyncBaseTransport):
             raise translated from None
         if response.status in (307, 308, 401, 403):  # The SDK may send these again.
             delivery.may_have_run = earlier
-        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response, delivery))
+        return response
 
     def _open(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
@@ -146,7 +176,7 @@ class _Unsent(aiohttp.BytesPayload):
         await super().write_with_length(writer, content_length)
 
 
-class _Body(httpx2.AsyncByteStream):
+class Body(httpx2.AsyncByteStream):
     """A response body that stops with its call."""
 
     def __init__(self, response: aiohttp.ClientResponse, delivery: Delivery) -> None:
@@ -160,6 +190,8 @@ class _Body(httpx2.AsyncByteStream):
     async def __anext__(self) -> bytes:
         if self._response.content.at_eof():
             raise StopAsyncIteration
+        if self._response.content.is_eof() and not self._size and not self._response.content.exception():
+            return self._response.content.read_nowait()  # All of it came with the headers.
         with self._delivery.until_abandoned():
             if self._delivery.read_only and self._delivery.holder:  # A write's answer is never left with the server.
                 await self._delivery.holder.receive(self._size)
