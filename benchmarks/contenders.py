@@ -180,4 +180,4 @@ async def restate_lanes(stage, log):
 
 
 CONTENDERS = {"Chainstay": chainstay, "Plugin": plugin, "DBOS": dbos, "Restate": restate_lanes, "Bare client": bare}
-CONTENDERS["Floor"] = floor
+CONTENDERS |= {"Floor": floor, "Recorded floor": partial(floor, recorded=True)}

@@ -1,6 +1,9 @@
 """The least that a run on Temporal can cost: a local activity for each step, and one synced file before each write.
 
 It reads no flow, checks nothing and records no result, and it posts its requests without an MCP client.
+
+With `recorded` it adds the least that Chainstay's promises need, still as empty files: a first activity that stores
+the flow, an entry for each answer, and a memo from which the run can be read with no worker.
 """
 
 import asyncio
@@ -22,29 +25,42 @@ _HEADERS = {
     "mcp-protocol-version": LATEST_MODERN_VERSION,
     "mcp-method": "tools/call",
 }
+_LIMIT = timedelta(minutes=1)
 
 
 @workflow.defn(sandboxed=False)
 class Floor:
     @workflow.run
-    async def run(self, tools: list[str]) -> list[str]:
+    async def run(self, tools: list[str], recorded: bool) -> list[str]:
         message = "m0"
+        if recorded:
+            await workflow.execute_local_activity("begin", start_to_close_timeout=_LIMIT)
         for tool in tools:
-            message = await workflow.execute_local_activity(
-                "call", args=[tool, message], start_to_close_timeout=timedelta(minutes=1)
-            )
+            message = await workflow.execute_local_activity("call", args=[tool, message], start_to_close_timeout=_LIMIT)
+        if recorded:
+            workflow.upsert_memo({f"step{number}": {"status": "completed"} for number in range(len(tools))})
         return [message]
 
 
 @asynccontextmanager
-async def floor(stage, log):
+async def floor(stage, log, *, recorded=False):
     """Only for a run of single steps."""
     client, url = await Client.connect(stage.project.address), stage.servers["stateless"]["url"]
+    queue = uuid.uuid4().hex
+    (folder := stage.project.directory / queue).mkdir()
 
-    def enter():
-        with (stage.project.directory / uuid.uuid4().hex).open("xb", buffering=0) as file:
-            file.write(b"sending")
-            os.fsync(file.fileno())
+    def enter(*, sync=True):
+        with (folder / uuid.uuid4().hex).open("xb", buffering=0) as file:
+            file.write(b"entry")
+            if sync:
+                os.fsync(file.fileno())
+        if sync and recorded:  # Or a power cut could lose the file's name.
+            os.fsync(descriptor := os.open(folder, os.O_RDONLY))
+            os.close(descriptor)
+
+    @activity.defn
+    async def begin() -> None:
+        await asyncio.to_thread(enter)
 
     @activity.defn
     async def call(tool: str, message: str) -> str:
@@ -53,12 +69,15 @@ async def floor(stage, log):
         params = {"name": tool, "arguments": {"message": message}, "_meta": _META}
         request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
         async with http.post(url, json=request, headers=_HEADERS | {"mcp-name": tool}) as response:
-            return (await response.json())["result"]["content"][0]["text"]
+            answer = (await response.json())["result"]["content"][0]["text"]
+        if recorded:
+            await asyncio.to_thread(enter) if tool == "write" else enter(sync=False)
+        return answer
 
     async with (
         aiohttp.ClientSession() as http,
-        Worker(client, task_queue="floor", workflows=[Floor], activities=[call]),
+        Worker(client, task_queue=queue, workflows=[Floor], activities=[begin, call]),
     ):
         yield lambda job: client.execute_workflow(
-            Floor.run, job.tools, id=uuid.uuid4().hex, task_queue="floor", request_eager_start=True
+            Floor.run, args=[job.tools, recorded], id=uuid.uuid4().hex, task_queue=queue, request_eager_start=True
         )

@@ -90,7 +90,7 @@ async def run(stage, rounds, only):
         print_header("Work, in ms" + f", at {stage.size:g} of its size" * (stage.size != 1), *names, "Times as fast as")
         for work, (measure, targets) in WORK.items():
             if only.lower() in work.lower():
-                able = [name for name in names if name != "Floor" or "rows" not in work]
+                able = [name for name in names if "floor" not in name.lower() or "rows" not in work]
                 turns = [[await measure(contenders[name], stage) for name in able] for _ in range(rounds)]
                 seconds = dict(zip(able, map(median, zip(*turns, strict=True)), strict=True))
                 cells = (f"{1000 * seconds[name]:,.0f}" if name in able else "" for name in names)

@@ -5,6 +5,7 @@ from typing import Any
 
 from temporalio import activity
 
+from chainstay.clients.memory import at_once
 from chainstay.engine import queries
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.cancel_tasks import cancel_tasks
@@ -56,14 +57,15 @@ async def _output(state: State) -> Evaluated:
         redacted, stored = RedactedTexts(runtime.blobs, state.run, recorded.secrets), state.scope(state.output_reads)
         try:
             scope = await redacted.watch(await runtime.scope(state.run, stored), stored)
-            output = await queries.flow_output(recorded, redacted, scope, asyncio.to_thread)
+            heavy = recorded.output_may_take_long or any(value.is_large for value in stored.values())
+            output = await queries.flow_output(recorded, redacted, scope, asyncio.to_thread if heavy else at_once)
         except ChainstayError as error:
             failure = None if state.has_withheld() else Failure(code=error.code, message=error.message)
             return Evaluated(error=failure, value=Value(data={"result": None} if state.run.options.depth else None))
         value = await values.pack(output)
     if state.run.options.depth:
         return Evaluated(value=await values.pack({"result": await values.unpack(value)}))
-    if not (value.blob or value.tables):
+    if not value.is_large:
         return Evaluated(value=value, plain=value.data)
     return Evaluated(value=value, plain=await asyncio.to_thread(_shown, await values.unpack(value), value))
 

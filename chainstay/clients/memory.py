@@ -164,3 +164,8 @@ async def compute(function: Callable[..., T], *arguments: Any) -> T:
     if (present := holder.get()) and present.has_large_answer:
         return await present.compute(function, *arguments)
     return function(*arguments)
+
+
+async def at_once(function: Callable[..., T], *arguments: Any) -> T:
+    """Takes the place of `asyncio.to_thread` for work that is shorter than the way to a thread."""
+    return function(*arguments)

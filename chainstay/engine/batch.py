@@ -72,7 +72,9 @@ class _Attempt:
     async def run(self) -> BatchResult:
         shared, batch = self._shared, self._shared.batch
         waits_out_outage.set(self._waits_for_store)
-        background = [asyncio.create_task(each) for each in (shared.heartbeat.run(), self._keep_flushing())]
+        background = [asyncio.create_task(self._keep_flushing())]
+        if not shared.heartbeat.local:
+            background.append(asyncio.create_task(shared.heartbeat.run()))
         try:
             result = await self._until_cancelled()
         finally:

@@ -79,7 +79,7 @@ class Heartbeat:
         Where a user's own worker would delay one too long, it goes straight to Temporal.
         """
         throttle, through_worker = min(worker_throttle.get(), _SDK_THROTTLE), -math.inf
-        while not self.local:
+        while True:
             await asyncio.sleep(_TICK_SECONDS if throttle < BEAT_SECONDS else BEAT_SECONDS)
             # Only the worker can cancel the activity, so it must hear for itself what a direct heartbeat has heard.
             unwanted = self.cancelled or self.given_up

@@ -21,6 +21,11 @@ class Value(Message):
     weight: int = 0
     """For a large one, roughly the memory that it takes."""
 
+    @property
+    def is_large(self) -> bool:
+        """Some of it is in the blob store."""
+        return bool(self.blob or self.tables)
+
 
 class Options(Message):
     """How a run was asked for. Only a launch, which workflow input cannot forge, sets these."""

@@ -49,7 +49,7 @@ class Claude:
                 options={"headers": {"anthropic-beta": CONNECTOR_BETA} if request.get("mcp_servers") else {}},
                 cast_to=object if stream else str,
                 stream=stream,
-                stream_cls=anthropic.AsyncStream[Any],
+                stream_cls=anthropic.AsyncStream[object],
             )
             if stream:
                 async with answer:

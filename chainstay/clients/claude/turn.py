@@ -7,12 +7,16 @@ a model behind a gateway. A request that it refuses has run nothing and cost not
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
-from chainstay.clients.claude.fitting import fit_results, room_in, tokens_of
+from chainstay.clients.claude.fitting import IMAGE_TOKENS, fit_results, room_in, tokens_of
 from chainstay.clients.claude.output_schema import with_schema, with_schema_in_words
 from chainstay.clients.claude.reply import Json, RefusedError, Reply
+from chainstay.clients.memory import at_once
 
 _LEAST_TOKENS = 1_000
+_SHORT_TOKENS = IMAGE_TOKENS - 1
+"""A conversation this short has no new image, and is fitted in less time than it takes to hand it to a thread."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,10 @@ async def take_turn(
     """Sends `body` and then `said`, the user's new blocks, among which the tool results are whole."""
     results = [block for block in said if block["type"] == "tool_result"]
     others = [block for block in said if block["type"] != "tool_result"]
-    room = await asyncio.to_thread(room_in, body, tokens_used) if results else None
+    compute: Any = at_once if not results or _is_short(results, tokens_used) else asyncio.to_thread
+    room = await compute(room_in, body, tokens_used) if results else None
     while True:
-        fitted = await asyncio.to_thread(fit_results, results, room, max_tool_result) if room else []
+        fitted = await compute(fit_results, results, room, max_tool_result) if room else []
         last = [{"role": "user", "content": [*fitted, *others]}] if said else []
         request = body | {"messages": [*body["messages"], *last]}
         if schema is not None:
@@ -55,3 +60,7 @@ async def take_turn(
                 room = replace(room, tokens=min(room.tokens, tokens_of(fitted)) // 4)
             else:
                 raise
+
+
+def _is_short(results: list[Json], tokens_used: int) -> bool:
+    return 0 < tokens_used < _SHORT_TOKENS - tokens_of(results)
