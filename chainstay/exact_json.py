@@ -13,6 +13,7 @@ _SMALLEST_EXPONENT = -1000
 _LONG = 1_000_000
 _SHAPES = bytes.maketrans(b"123456789.E", b"0000000000e")
 _STRING_OR_FRACTION = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+|NaN|-?Infinity)')
+_STARTS_AS_JSON = re.compile(r'\s*(?:[-\d"{\[]|true|false|null)')
 _QUOTED_DECIMAL = re.compile(rb'"-?\d(?:[\d.]{15}|[\d.]*E-\d{3})')
 _TAG = f"decimal-{secrets.token_hex(12)}:"  # Random, so that no data passes for a tagged number.
 _TAGGED = re.compile(rb'"%s([^"]*)"' % _TAG.encode())
@@ -65,6 +66,8 @@ def quickly(parse: Callable[[AnyStr], Any], text: AnyStr) -> Any:
 
 def parsed_or_text(text: str) -> Any:
     """The value that `text` spells in JSON, or else `text` itself."""
+    if not _STARTS_AS_JSON.match(text):
+        return text
     try:
         return quickly(decode, text)
     except (ValueError, RecursionError):

@@ -28,7 +28,7 @@ class Ask:
 
 
 def matches(name: str, patterns: list[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    return bool(patterns) and any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def is_allowed(spec: Connection, name: str) -> bool:

@@ -20,6 +20,8 @@ class Spellings:
 
     def found_in(self, content: bytes) -> set[str]:
         """What each spelling that occurs was added as meaning."""
+        if not self._meant:
+            return set()
         if len(self._meant) * (_SEARCH_COST + len(content) / _BYTES_PER_COST) <= len(content):
             # A copy, since other threads may add to it.
             return {meant for spelling, meant in self._meant.copy().items() if spelling in content}

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.runtime import Context
 
 from chainstay.errors import ChainstayError
 from chainstay.json_schema.spellings import UnclearError
@@ -72,7 +73,7 @@ class Template:
         quota.start()
         if not self._whole:
             return _with_notation(self._guard(lambda: _joined(self._compiled, scope)), self._row_keys, scope)
-        return self._guard(lambda: filters.plain(self._compiled.make_module(dict(scope)).value))  # type: ignore[attr-defined]
+        return self._guard(lambda: filters.plain(_assigned(self._compiled, scope)))
 
     def _render_url(self, scope: Scope) -> str:
         quota.start()
@@ -107,7 +108,9 @@ class Template:
         tree = Rewriter().visit(sandbox.parse(self.source))
         if whole:
             tree = nodes.Template([nodes.Assign(nodes.Name("value", "store"), tree.body[0].nodes[0])])
-        return sandbox.from_string(tree.set_lineno(1).set_environment(sandbox))
+        compiled = sandbox.from_string(tree.set_lineno(1).set_environment(sandbox))
+        compiled.globals = sandbox.globals
+        return compiled
 
     def _guard(self, action: Callable[[], T]) -> T:
         try:
@@ -118,9 +121,20 @@ class Template:
             raise ChainstayError("template", f"In {shorten(self.source, 120)!r}: {cause}", details=details) from None
 
 
+def _context(compiled: jinja2.Template, scope: Scope) -> Context:
+    """Jinja's own merging of the globals would take longer than most templates."""
+    return compiled.new_context({**_TEXT.globals, **scope}, shared=True)
+
+
+def _assigned(compiled: jinja2.Template, scope: Scope) -> Any:
+    for _ in compiled.root_render_func(context := _context(compiled, scope)):
+        pass
+    return context.vars["value"]
+
+
 def _joined(compiled: jinja2.Template, scope: Scope) -> str:
     parts, size = [], 0
-    for part in compiled.generate(scope):
+    for part in compiled.root_render_func(_context(compiled, scope)):
         size += len(part)
         quota.allow(size)
         parts.append(part)

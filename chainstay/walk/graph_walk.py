@@ -164,8 +164,8 @@ class GraphWalk:
 
     def _record(self, unit: Unit, outcome: Outcome) -> None:
         step, state = unit.step, self._steps[unit.step.id]
-        mark = self._run.state.units.get(unit.key, Progress()).mark
-        state.mark = mark if mark.newest else None
+        progress = self._run.state.units.get(unit.key)
+        state.mark = progress.mark if progress and progress.mark.newest else None
         if outcome.error:
             state.status = "cancelled" if outcome.error.code == "cancelled" else "failed"
         else:
