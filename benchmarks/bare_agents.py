@@ -10,7 +10,7 @@ import uvloop
 from anthropic import AsyncAnthropic, DefaultAioHttpClient
 from mcp import Client
 
-from benchmarks.contenders import Job, in_lanes
+from benchmarks.jobs import Job, in_lanes
 from chainstay.clients.claude.models import resolve_model
 
 

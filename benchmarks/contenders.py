@@ -1,9 +1,9 @@
-"""Five ways to make the same calls. Each gives a function that does a `Job` and returns each row's last answer."""
+"""Several ways to make the same calls. Each gives a function that does a `Job` and returns each row's last answer."""
 
 import asyncio
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 
 import restate
@@ -16,39 +16,9 @@ from temporalio.mcp import MCPPlugin, TemporalMCPClient
 from temporalio.worker import Worker
 
 from benchmarks.floor import floor
+from benchmarks.jobs import Job, in_lanes, through
 from benchmarks.restate_server import serving
 from benchmarks.stage import IN_FLIGHT, chain, step
-
-
-@dataclass
-class Job:
-    """One run, in which each row goes through `tools` in turn, and each call sends the answer of the one before."""
-
-    tools: list[str]
-    rows: int = 1
-    server: str = "stateless"
-    in_place: bool = False
-    """Chainstay writes a row's steps in place, and not in a flow of their own."""
-
-    def messages(self):
-        return [f"m{number}" for number in range(self.rows)]
-
-
-async def through(call, tools, message):
-    for tool in tools:
-        message = await call(tool, message)
-    return message
-
-
-async def in_lanes(call, job):
-    waiting, answers = enumerate(job.messages()), [None] * job.rows
-
-    async def lane():
-        for number, message in waiting:
-            answers[number] = await through(call, job.tools, message)
-
-    await asyncio.gather(*(lane() for _ in range(min(IN_FLIGHT, job.rows))))
-    return answers
 
 
 def mcp_client(server, log):

@@ -1,6 +1,7 @@
 """The least that a run on Temporal can cost: a local activity for each step, and one synced file before each write.
 
 It reads no flow, checks nothing and records no result, and it posts its requests without an MCP client.
+A table is one activity that stores nothing at all, so it shows what the server alone allows.
 
 With `recorded` it adds the least that Chainstay's promises need, still as empty files: a first activity that stores
 the flow, an entry for each answer, and a memo from which the run can be read with no worker.
@@ -18,6 +19,8 @@ from mcp_types.version import LATEST_MODERN_VERSION
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import Worker
+
+from benchmarks.jobs import Job, in_lanes
 
 _META = {PROTOCOL_VERSION_META_KEY: LATEST_MODERN_VERSION, CLIENT_CAPABILITIES_META_KEY: {}}
 _HEADERS = {
@@ -42,9 +45,15 @@ class Floor:
         return [message]
 
 
+@workflow.defn(sandboxed=False)
+class FloorOfRows:
+    @workflow.run
+    async def run(self, job: Job) -> list[str]:
+        return await workflow.execute_activity("rows", job, start_to_close_timeout=_LIMIT)
+
+
 @asynccontextmanager
 async def floor(stage, log, *, recorded=False):
-    """Only for a run of single steps."""
     client, url = await Client.connect(stage.project.address), stage.servers["stateless"]["url"]
     queue = uuid.uuid4().hex
     (folder := stage.project.directory / queue).mkdir()
@@ -62,22 +71,34 @@ async def floor(stage, log, *, recorded=False):
     async def begin() -> None:
         await asyncio.to_thread(enter)
 
+    async def post(tool, message):
+        params = {"name": tool, "arguments": {"message": message}, "_meta": _META}
+        request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        async with http.post(url, json=request, headers=_HEADERS | {"mcp-name": tool}) as response:
+            return (await response.json())["result"]["content"][0]["text"]
+
+    @activity.defn
+    async def rows(job: Job) -> list[str]:
+        return await in_lanes(post, job)
+
     @activity.defn
     async def call(tool: str, message: str) -> str:
         if tool == "write":
             await asyncio.to_thread(enter)
-        params = {"name": tool, "arguments": {"message": message}, "_meta": _META}
-        request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-        async with http.post(url, json=request, headers=_HEADERS | {"mcp-name": tool}) as response:
-            answer = (await response.json())["result"]["content"][0]["text"]
+        answer = await post(tool, message)
         if recorded:
             await asyncio.to_thread(enter) if tool == "write" else enter(sync=False)
         return answer
 
     async with (
         aiohttp.ClientSession() as http,
-        Worker(client, task_queue=queue, workflows=[Floor], activities=[begin, call]),
+        Worker(client, task_queue=queue, workflows=[Floor, FloorOfRows], activities=[begin, call, rows]),
     ):
-        yield lambda job: client.execute_workflow(
-            Floor.run, args=[job.tools, recorded], id=uuid.uuid4().hex, task_queue=queue, request_eager_start=True
-        )
+
+        def run(job):
+            kind, args = (Floor, [job.tools, recorded]) if job.rows == 1 else (FloorOfRows, [job])
+            return client.execute_workflow(
+                kind.run, args=args, id=uuid.uuid4().hex, task_queue=queue, request_eager_start=True
+            )
+
+        yield run

@@ -2,7 +2,6 @@
 
 import os
 from itertools import count
-from pathlib import Path
 
 import pytest
 
@@ -41,15 +40,8 @@ async def test_a_folder_that_is_away_for_any_one_system_call_never_seems_to_lack
             return call
 
         with monkeypatch.context() as patch:
-            for owner, name in (
-                (os, "open"),
-                (os, "stat"),
-                (os, "listdir"),
-                (os, "link"),
-                (Path, "open"),
-                (Path, "mkdir"),
-            ):
-                patch.setattr(owner, name, interrupted(getattr(owner, name)))
+            for name in ("open", "stat", "access", "listdir", "link", "unlink", "replace", "mkdir"):
+                patch.setattr(os, name, interrupted(getattr(os, name)))
             try:
                 assert await act(blobs) == expected
             except LostBlobError:

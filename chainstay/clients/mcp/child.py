@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from io import FileIO
 from pathlib import Path
@@ -15,12 +15,15 @@ from typing import Any, Self
 
 import anyio
 from mcp.client.stdio import get_default_environment
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.message import SessionMessage
-from mcp_types import JSONRPCRequest, jsonrpc_message_adapter
+from mcp_types import CONNECTION_CLOSED, JSONRPCRequest, jsonrpc_message_adapter
+from pydantic_core import to_json
 
-from chainstay.clients.mcp.delivery import current
+from chainstay.clients.mcp.delivery import Delivery, current
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.framing import Lines
+from chainstay.clients.mcp.messages import Json
 from chainstay.clients.mcp.replies import Replies
 from chainstay.errors import ChainstayError
 from chainstay.exact_json import untag_json
@@ -40,8 +43,12 @@ class Child:
     session_id = None
     may_have_lost_session = False
 
-    def __init__(self, endpoint: Endpoint, replies: Replies) -> None:
+    def __init__(self, endpoint: Endpoint, replies: Replies, on_message: Callable[[Json], None]) -> None:
         self._endpoint = endpoint
+        self._on_message = on_message
+        self._posted: dict[int | None, asyncio.Future[bool]] = {}
+        """The requests that went past the SDK. Each is told whether it was answered."""
+        self._is_closed = False
         self._inbox, self._messages = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
         self._lines = Lines(replies)
         self._stderr = b""
@@ -66,7 +73,7 @@ class Child:
                     self._stdin.abort()
         finally:
             guard.stdin.close()
-            self._inbox.close()
+            self._close_inbox()
             for transport in pipes:
                 transport.close()
 
@@ -82,12 +89,32 @@ class Child:
         return f"{words} The end of its stderr:\n{tail}" if tail else words
 
     async def send(self, item: SessionMessage, /) -> None:
-        line = untag_json(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()) + b"\n"
-        delivery = current.get() if isinstance(item.message, JSONRPCRequest) else None
-        if delivery and delivery.is_stale:
+        content = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+        await self._write(content, current.get() if isinstance(item.message, JSONRPCRequest) else None)
+
+    async def post(self, delivery: Delivery, method: str, params: Json, _: Mapping[str, str]) -> None:
+        """Returns once the delivery has its reply. It hears no progress, and costs a third of the SDK's way."""
+        answered = self._posted[delivery.id] = asyncio.get_running_loop().create_future()
+        request = {"jsonrpc": "2.0", "id": delivery.id, "method": method, **({"params": params} if params else {})}
+        try:
+            with suppress(anyio.BrokenResourceError):
+                await self._write(to_json(request, inf_nan_mode="null"), delivery)
+                if await answered:
+                    return
+        except asyncio.CancelledError:
+            if self._listening:
+                said = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": delivery.id}}
+                self._stdin.write(to_json(said) + b"\n")
+            raise
+        finally:
+            del self._posted[delivery.id]
+        raise ConnectionClosedError(CONNECTION_CLOSED, "Connection closed")
+
+    async def _write(self, content: bytes, delivery: Delivery | None) -> None:
+        if self._is_closed or (delivery and delivery.is_stale):
             raise anyio.BrokenResourceError
         if self._listening:
-            self._stdin.write(line)
+            self._stdin.write(untag_json(content) + b"\n")
         if not self._listening:  # A write to a broken pipe does not raise, but closes the transport.
             await asyncio.sleep(LAST_WORDS_SECONDS)
             raise anyio.BrokenResourceError
@@ -146,7 +173,7 @@ class Child:
     def _on_exit(self) -> None:
         self._exited.set()
         # A grandchild may hold the pipe open, so its end cannot be waited for.
-        asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._inbox.close)
+        asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._close_inbox)
 
     def _on_stderr(self, data: bytes) -> None:
         self._stderr += data
@@ -155,10 +182,23 @@ class Child:
 
     def _on_stdout(self, data: bytes) -> None:
         if not data:
-            asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._inbox.close)
+            asyncio.get_running_loop().call_later(LAST_WORDS_SECONDS, self._close_inbox)
         for message in self._lines.feed(data or b"\n"):
+            if "method" not in message and (answered := self._posted.get(message["id"])):
+                if not answered.done():
+                    answered.set_result(True)
+                continue
+            if message.get("method", "ping") != "ping":  # At once, since the reply after it may overtake the SDK.
+                self._on_message(message)
             with suppress(ValueError, anyio.BrokenResourceError, anyio.ClosedResourceError):
                 self._inbox.send_nowait(SessionMessage(jsonrpc_message_adapter.validate_python(message)))
+
+    def _close_inbox(self) -> None:
+        self._is_closed = True
+        self._inbox.close()
+        for answered in self._posted.values():
+            if not answered.done():
+                answered.set_result(False)
 
 
 def _given_to(loop: asyncio.AbstractEventLoop, pipe: Any) -> Any:

@@ -188,7 +188,7 @@ class Connection:
 
     def _new_transport(self, kind: str) -> Child | Remote:
         if kind == "stdio":
-            return Child(self.endpoint, self._replies)
+            return Child(self.endpoint, self._replies, self._on_message)
         try:
             return Remote(self.endpoint, self._credentials, self._replies, legacy=kind == "sse")
         except ChainstayError as error:
@@ -231,8 +231,8 @@ class Connection:
         failure: Exception | None = None
         async with self._transport.open() as (read, write), anyio.create_task_group() as tasks:
             self.peer.attach(read, write)
-            if isinstance(self._transport, Remote):
-                self.peer.post = Stateless(self._transport, self._on_message).post
+            direct = self._transport
+            self.peer.post = (direct if isinstance(direct, Child) else Stateless(direct, self._on_message)).post
             await tasks.start(self._dispatch)
             try:
                 await self.peer.negotiate(probe=probe)

@@ -62,7 +62,7 @@ class Peer:
         self.offers_tasks = False
         self._agreed = False
         self.post: Post | None = None
-        """Over HTTP, the short way for stateless requests."""
+        """The short way, past the SDK: for stateless requests over HTTP, and those without progress over stdio."""
 
     def attach(self, read: Any, write: Any) -> None:
         """To the streams of a transport that has been opened."""
@@ -91,7 +91,8 @@ class Peer:
             with self._replies.expecting(delivery):
                 options["request_id"] = delivery.id
                 # Only the SDK's way gives the request a span, and passes the trace on to the server.
-                if self.post and self.modern and self._agreed and not get_current_span().get_span_context().is_valid:
+                is_short = self._agreed and (self.modern if self._endpoint.url else not delivery.on_progress)
+                if self.post and is_short and not get_current_span().get_span_context().is_valid:
                     await self.post(delivery, method, params, headers)
                 else:
                     await self.dispatcher.send_raw_request(method, params, options)
