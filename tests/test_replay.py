@@ -8,9 +8,9 @@ import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
-from chainstay.engine.launches import save_launch
 from chainstay.protocol.messages import Launch
 from chainstay.settings import Settings
+from chainstay.storage.launches import save_launch
 from chainstay.worker import ChainstayPlugin
 from chainstay.workflows.limiter import Limiter
 from tests.support.flows import called

@@ -6,16 +6,17 @@ from temporalio import activity
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.catch_up import catch_up
 from chainstay.engine.first_state import first_state
-from chainstay.engine.launches import prepare_launch, save_launch
+from chainstay.engine.launches import prepare_launch
 from chainstay.engine.retry_plan import carry_on
 from chainstay.engine.runtime import Runtime, current_runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.model import Flow
 from chainstay.formats.native import restore_flow
 from chainstay.protocol import names
-from chainstay.protocol.messages import Launch, Start, launch_key, resume_key
+from chainstay.protocol.messages import Launch, Start, resume_key
 from chainstay.protocol.state import State
 from chainstay.storage.blobs import run_folder
+from chainstay.storage.launches import find_launch, save_launch
 from chainstay.storage.namespace_marker import mark_journal
 from chainstay.storage.once_keys import JOBS
 
@@ -39,8 +40,7 @@ async def begin(start: Start) -> State:
 
 async def _from_input(runtime: Runtime, start: Start) -> Launch:
     """After a reset, or a crash just now, the launch exists already, and the run keeps the flow that it began with."""
-    key = launch_key(f"{run_folder(start.id)}/{start.first_run_id}", 0)
-    if known := await runtime.blobs.load_if_there(key, Launch.model_validate_json):
+    if known := await find_launch(runtime.blobs, f"{run_folder(start.id)}/{start.first_run_id}"):
         return known
     scheduled_at = await catch_up(activity.client(), start.id, start.scheduled_at, start.started_at)
     launch = await prepare_launch(

@@ -9,13 +9,14 @@ from chainstay.clients.workflow_ids import child_id
 from chainstay.engine.activity_errors import translates_errors
 from chainstay.engine.batch import run_batch
 from chainstay.engine.call import Call, CallContext
-from chainstay.engine.launches import checked_input, save_definition, save_launch
+from chainstay.engine.launches import checked_input, save_definition
 from chainstay.errors import ChainstayError
 from chainstay.flow.model import in_place_name
 from chainstay.json_values import is_list, kind_of, without_tables
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.protocol.batch import Batch, BatchResult, Job
 from chainstay.protocol.messages import Launch, Run, Value
+from chainstay.storage.launches import save_launch
 from chainstay.storage.values import Values
 
 

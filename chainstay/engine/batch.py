@@ -19,9 +19,8 @@ from chainstay.engine.inline.jobs import make_pipeline
 from chainstay.engine.runtime import current_runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow.step import HasSteps
-from chainstay.protocol.batch import Batch, BatchResult, Outcome
+from chainstay.protocol.batch import Batch, BatchResult
 from chainstay.protocol.interrupts import BatchInterruptError
-from chainstay.protocol.record import Failure
 from chainstay.storage.blobs import StoreError, waits_out_outage
 
 Around = Callable[[BatchContext, Callable[[], Awaitable[BatchResult]]], Awaitable[BatchResult]]
@@ -41,7 +40,7 @@ async def run_batch(
     runtime, local = current_runtime.get(), activity.info().is_local
     recorded = await runtime.definitions.of(batch.run)
     step = recorded.steps[batch.step]
-    only_computes = step.instant and not (isinstance(step, HasSteps) and step.for_each is not None)
+    only_computes = step.instant and not (isinstance(step, HasSteps) and step.is_table)
     if batch.session_worker not in (None, runtime.sessions.address) and not only_computes:
         return BatchResult(quick=False) if local else BatchResult(worker_left=True)
     shared = BatchContext(runtime, batch, recorded)
@@ -134,11 +133,8 @@ class _Attempt:
                     await shared.flush()
             await shared.journal.commit()
             return result
-        except BatchInterruptError as interrupt:
-            return interrupt.result
-        except ChainstayError as error:
-            failure = Failure(code=error.code, message=shared.secrets.redact(error.message))
-            return BatchResult(outcome=Outcome(error=failure))
+        except (BatchInterruptError, ChainstayError) as error:
+            return self._pass.ended_by(error)
 
     async def _keep_flushing(self) -> None:
         """Stores new journal entries in the background.

@@ -18,6 +18,7 @@ from chainstay.engine.definitions import RecordedFlow
 from chainstay.engine.heartbeat import Heartbeat
 from chainstay.engine.redacted import RedactedTexts
 from chainstay.engine.runtime import Runtime
+from chainstay.engine.table_row import TableRow
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.connection import Connection, Connections
@@ -72,7 +73,9 @@ class BatchContext:
         """The context of the step that the activity was started for. It is `self`, except inside an inline job."""
         step = recorded.steps[batch.step]
         self.step = step.part(batch.part) if batch.part else step
-        self.table = isinstance(self.step, CallStep) and self.step.for_each is not None and not batch.in_round
+        self.calls = self.step if isinstance(self.step, CallStep) and not batch.in_round else None
+        """The step, where its `for_each`, `once` and `repeat` apply. They are not for one round of it."""
+        self.table = self.step.is_table and not batch.in_round
         self.many = self.table or outer is not None
         """It makes the calls of many rows."""
         self.for_rows = self.table or batch.in_row or batch.run.options.in_row
@@ -156,6 +159,14 @@ class BatchContext:
         if self.top is not self:
             self.top.tokens_used += total_tokens(usage)
 
+    def record(self, row: TableRow) -> None:
+        """Adds the row's entry, as it now is, to the journal's next segment."""
+        self.journal.add(row.page, row.entry)
+
+    def rows_progress(self) -> dict[str, Any]:
+        """How far a table has come, for the run's record while no activity reports it."""
+        return {name: self.progress[name] for name in ("phase", "total", "done", "failed")}
+
     def extend_slice(self) -> None:
         self.top.slice_seconds = max(self.top.slice_seconds, time.monotonic() - self.began + SLICE_SECONDS)
 
@@ -218,7 +229,7 @@ class BatchContext:
         return await asyncio.to_thread(function, written, scope) if in_thread else function(written, scope)
 
     def has_large_values(self, reads: Collection[str]) -> bool:
-        return any(value.tables or value.blob for name, value in self.batch.scope.items() if name in reads)
+        return any(value.is_large for name, value in self.batch.scope.items() if name in reads)
 
     async def declared(self) -> Connections:
         """The connections and accounts in force. An edit applies within a second, even in the middle of a table."""

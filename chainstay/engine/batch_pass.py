@@ -47,11 +47,14 @@ class BatchPass:
         """As `run`, with what ends it early as its result."""
         try:
             return await (self._cancel_tasks() if self._shared.top.cancels_tasks else self.run())
-        except BatchInterruptError as interrupt:
-            return interrupt.result
-        except ChainstayError as error:
-            failure = Failure(code=error.code, message=self._shared.secrets.redact(error.message))
-            return BatchResult(outcome=Outcome(error=failure))
+        except (BatchInterruptError, ChainstayError) as error:
+            return self.ended_by(error)
+
+    def ended_by(self, error: BatchInterruptError | ChainstayError) -> BatchResult:
+        if isinstance(error, BatchInterruptError):
+            return error.result
+        failure = Failure(code=error.code, message=self._shared.secrets.redact(error.message))
+        return BatchResult(outcome=Outcome(error=failure))
 
     async def _cancel_tasks(self) -> BatchResult:
         """For a run that has been cancelled between two polls."""
@@ -209,7 +212,7 @@ class BatchPass:
         if self._shared.table and (
             result.jobs or self._shared.batch.busy or scheduler.listening or scheduler.has_parked
         ):
-            result.progress = {name: self._shared.progress[name] for name in ("phase", "total", "done", "failed")}
+            result.progress = self._shared.rows_progress()
         if not (scheduler.cut_short or result.jobs or self._shared.batch.busy):
             result.waits, result.listening = scheduler.waits.all(), bool(scheduler.listening)
             result.spent = scheduler.tally.usage if scheduler.has_parked else {}

@@ -15,7 +15,8 @@ from chainstay.engine.gate import Gate
 from chainstay.engine.kept_calls import KeptCalls
 from chainstay.engine.once import OnceKeys, OtherSystemError
 from chainstay.engine.resend_rules import ResendRules
-from chainstay.engine.sender import Sender, TableRow
+from chainstay.engine.sender import Sender
+from chainstay.engine.table_row import TableRow
 from chainstay.engine.tasks import Tasks
 from chainstay.engine.write_ledger import Written, move, written
 from chainstay.errors import (
@@ -48,9 +49,8 @@ class CallPipeline:
 
     def __init__(self, shared: BatchContext, prepare: Prepare, run_inline: RunInline) -> None:
         self._shared = shared
-        self._batch = shared.batch
         self._step = shared.step
-        self._calls = shared.step if isinstance(shared.step, CallStep) and not shared.batch.in_round else None
+        self._calls = shared.calls
         self._prepare = prepare
         self._keys = digest(shared.journal.folder.encode())[:16]
         self._once = OnceKeys(shared)
@@ -70,7 +70,7 @@ class CallPipeline:
         """
         entry = row.entry
         if entry["state"] != "new" and await self.rules.resume(entry):
-            self._record(row)
+            self._shared.record(row)
         if entry.get("due", 0) > self._shared.now():
             return
         try:
@@ -78,7 +78,7 @@ class CallPipeline:
                 await self._attempt([row], lambda: self._try(row, checking))
             elif entry["state"] == "confirming" and not checking:
                 await confirm(self._step, self._prepare, self._sender, self.rules, entry, self._context(row))
-                self._record(row)
+                self._shared.record(row)
             elif entry["state"] == "working" and not checking:
                 await self._tasks.poll(row, self._context(row))
         except LoginNeededError as error:
@@ -118,7 +118,7 @@ class CallPipeline:
         if await self._wants(self._context(row), entry):
             entry.update({name: first[name] for name in _OUTCOME if name in first})  # type: ignore[typeddict-item, literal-required]
         entry["covered"] = True
-        self._record(row)
+        self._shared.record(row)
 
     async def end_job(self, row: TableRow, job: Job) -> None:
         await self.dispatch.end_job(row, job, self._context(row))
@@ -155,20 +155,20 @@ class CallPipeline:
             for row, (entry, attempts) in zip(rows, tried, strict=True):
                 if entry.get("attempts", 0) > attempts and entry["state"] in ("new", "sending"):
                     self.rules.cancelled(entry)
-                    self._record(row)
+                    self._shared.record(row)
             raise
         except LoginNeededError:
             for row in rows:
                 if row.entry["state"] == "sending":
                     move(row.entry, "prove_unsent")
-                    self._record(row)
+                    self._shared.record(row)
                     await self._once.release(row.entry)
             raise
         except BatchInterruptError:
             for row, (entry, attempts) in zip(rows, tried, strict=True):
                 if "usage" in entry and entry["state"] == "new":  # It may have paid for a reply in this attempt.
                     entry["attempts"] = attempts
-                    self._record(row)
+                    self._shared.record(row)
             raise
         except (OtherSystemError, *NOT_THE_CALLS_FAULT):
             raise
@@ -181,7 +181,7 @@ class CallPipeline:
                 await self.rules.failed(entry, chunks.share_of(error, place), attempts + 1)
             changed = True
         for row in rows if changed else ():
-            self._record(row)
+            self._shared.record(row)
 
     async def _try(self, row: TableRow, checking: bool) -> bool | None:
         """Prepares, gates and sends one row's call, unless an earlier outcome stands for it.
@@ -302,9 +302,6 @@ class CallPipeline:
             if row.entry["state"] == "new":
                 row.entry["due"] = self._shared.now()
         return True
-
-    def _record(self, row: TableRow) -> None:
-        self._shared.journal.add(row.page, row.entry)
 
 
 def _stop_being_a_job(entry: Entry) -> None:

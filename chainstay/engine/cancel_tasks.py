@@ -53,8 +53,8 @@ async def _cancel_unit(runtime: Runtime, run: Run, key: str) -> None:
             await BatchLedger(shared).cancel()
             return
         shared.cancels_tasks = True
-        activity_name = names.CLAUDE_TOOL if batch.part else shared.step.activity
+        prepare = runtime.prepare_of(names.CLAUDE_TOOL if batch.part else shared.step.activity, shared.step)
         try:
-            await BatchPass(shared, make_pipeline(shared, runtime.own_prepare(activity_name))).attempt()
+            await BatchPass(shared, make_pipeline(shared, prepare)).attempt()
         finally:
             await shared.flush()

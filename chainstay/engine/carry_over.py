@@ -6,10 +6,10 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.earlier_calls import EarlierCalls
 from chainstay.engine.write_ledger import Written, carried_over, written
-from chainstay.flow.step import CallStep
-from chainstay.protocol.messages import Launch, Value, launch_key
+from chainstay.protocol.messages import Value
 from chainstay.storage import large_rows
 from chainstay.storage.entries import Entry
+from chainstay.storage.launches import find_launch
 from chainstay.storage.values import Table
 
 _MOST_UNSTORED = 500
@@ -17,10 +17,9 @@ _MOST_UNSTORED = 500
 
 async def carry_over(shared: BatchContext, pipeline: CallPipeline, source: Table | None, inputs: str) -> bool:
     """Copies each earlier entry to the row that it now belongs to. Returns whether every earlier write found a row."""
-    batch, step = shared.batch, shared.step
+    batch, calls = shared.batch, shared.calls
     earlier = EarlierCalls(shared.runtime.blobs, batch.run, batch.unit)
     await earlier.open()
-    calls = step if isinstance(step, CallStep) and not batch.in_round else None
     matches = await earlier.in_place(inputs) or earlier.match(
         source,
         pipeline.request_of,
@@ -79,11 +78,8 @@ class Carrier:
     async def _was_edited(self, generation: int) -> bool:
         if generation not in self._edited:
             runtime, run, step = self._shared.runtime, self._shared.batch.run, self._shared.batch.step
-            launch = None
-            if not self._shared.batch.part:  # A conversation goes on as it began.
-                launch = await runtime.blobs.load_if_there(
-                    launch_key(run.journal, generation), Launch.model_validate_json
-                )
+            # A conversation goes on as it began.
+            launch = None if self._shared.batch.part else await find_launch(runtime.blobs, run.journal, generation)
             now = self._shared.recorded
             then = now if launch is None else (await runtime.definitions.flows(launch.run.definition)).get(run.flow)
             self._edited[generation] = then is not now and (

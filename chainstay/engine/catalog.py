@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.checks import Problem
@@ -204,7 +204,7 @@ class Catalog:
     def _read_flow(self, path: Path) -> Flow:
         self._files.pop(path, None)
         file = self._files[path] = read_flow(path, self._specs, self._model)
-        written = store_flow(file.checked())
+        written = file.checked().as_written()
         self._secrets.learn(written)
         return restore_flow(self._secrets.lift(written, str(path)), self._specs)
 
@@ -220,10 +220,6 @@ def _signature(path: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return stat.st_mtime_ns, stat.st_size, stat.st_ino
-
-
-def store_flow(flow: Flow) -> dict[str, Any]:
-    return flow.as_written()
 
 
 def unknown_connection(name: str, known: list[str]) -> str:

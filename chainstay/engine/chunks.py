@@ -10,7 +10,7 @@ from typing import Any, cast
 from chainstay.engine import answers
 from chainstay.engine.call import Call, CallContext
 from chainstay.engine.resend_rules import ResendRules
-from chainstay.engine.sender import TableRow
+from chainstay.engine.table_row import TableRow
 from chainstay.errors import ChainstayError, UnprovenError
 from chainstay.flow.step import CallStep, Step
 from chainstay.json_values import follow, is_list

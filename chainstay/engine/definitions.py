@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from chainstay.engine.catalog import Catalog, store_flow
+from chainstay.engine.catalog import Catalog
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.model import Flow, InPlaceFlow, in_place_name
@@ -121,7 +121,7 @@ def definition_content(flows: dict[str, Flow]) -> bytes:
     kinds = {type(spec) for flow in flows.values() for spec in _specs_in(flow)}
     defaults = {kind.__name__: defaults_of(kind) for kind in sorted(kinds, key=lambda kind: kind.__name__)}
     return dumps(
-        {"version": 2, "flows": {name: store_flow(flow) for name, flow in flows.items()}, "defaults": defaults}
+        {"version": 2, "flows": {name: flow.as_written() for name, flow in flows.items()}, "defaults": defaults}
     )
 
 

@@ -11,7 +11,8 @@ from chainstay.engine.call import Call, CallContext
 from chainstay.engine.job_placement import Placement
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.resend_rules import ResendRules
-from chainstay.engine.sender import Sender, TableRow
+from chainstay.engine.sender import Sender
+from chainstay.engine.table_row import TableRow
 from chainstay.engine.tasks import Tasks
 from chainstay.engine.write_ledger import move
 from chainstay.errors import (
@@ -19,7 +20,6 @@ from chainstay.errors import (
     TaskRequiredError,
     TaskStartedError,
 )
-from chainstay.flow.step import CallStep
 from chainstay.protocol.batch import Job
 
 RunInline = Callable[[TableRow, Call, CallContext], Awaitable[tuple[Job, bool]]]
@@ -87,18 +87,18 @@ class Dispatch:
         self._keys_in_use.discard(row.entry.get("once", ""))
 
     async def end_job(self, row: TableRow, job: Job, context: CallContext) -> None:
-        entry, step = row.entry, self._shared.step
+        entry, step = row.entry, self._shared.calls
         await self._rules.job_ended(entry, job)
         if job.outcome and entry["state"] == "job":
             output = await self._shared.values.unpack(job.outcome.value)
             try:
                 # Each round has been judged already.
-                if isinstance(step, CallStep) and not (step.repeat or self._batch.in_round):
+                if step and not step.repeat:
                     await answers.check_answer(step, None, output, context)
                 await self._rules.succeeded(entry, output)
             except ChainstayError as error:
                 await self._rules.failed(entry, error, entry["attempts"])
-        self._record(row)
+        self._shared.record(row)
 
     async def _clear(self, rows: list[TableRow], call: Call) -> bool:
         for row in rows:
@@ -130,7 +130,7 @@ class Dispatch:
             self.jobs.append(job.model_copy(update=place))
             return True
         if not goes_on or tuple(claim or ()) != entry.get("shared", ()):
-            self._record(row)
+            self._shared.record(row)
         job, cancelled = await self._run_inline(row, call, context)
         if job.outcome:
             await self.end_job(row, job, context)
@@ -153,7 +153,7 @@ class Dispatch:
         except TaskRequiredError:
             move(first.entry, "prove_unsent" if call.write else "repeat")
             first.entry["attempts"] -= 1
-            self._record(first)
+            self._shared.record(first)
             await self._once.release(first.entry)
             return None
         finally:
@@ -161,6 +161,3 @@ class Dispatch:
                 row.entry["seconds"] = round(time.time() - began, 4)
         await judge(output)
         return True
-
-    def _record(self, row: TableRow) -> None:
-        self._shared.journal.add(row.page, row.entry)

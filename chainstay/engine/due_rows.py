@@ -2,7 +2,7 @@
 
 import heapq
 
-from chainstay.engine.sender import TableRow
+from chainstay.engine.table_row import TableRow
 
 
 class DueRows:

@@ -52,8 +52,8 @@ class Placement:
     @cached_property
     def _can_be_inline(self) -> bool:
         """A single job is in the workflow, so that history shows its steps. Some flows need a run of their own."""
-        step = self._shared.step
-        if not (self._shared.table and isinstance(step, CallStep)) or step.repeat:
+        step = self._shared.calls
+        if not (step and step.is_table) or step.repeat:
             return False
         batched = any(isinstance(one, ClaudeStep) and one.is_batched for each in self._flows for one in each.flow.steps)
         return not batched and not any(

@@ -10,9 +10,10 @@ from chainstay.errors import ChainstayError
 from chainstay.flow.checks import needs_rows
 from chainstay.flow.model import Flow
 from chainstay.json_schema.schema import Schema
-from chainstay.json_values import digest, dumps, is_list, kind_of
-from chainstay.protocol.messages import Launch, Options, Run, launch_key
+from chainstay.json_values import digest, is_list, kind_of
+from chainstay.protocol.messages import Launch, Options, Run
 from chainstay.storage.blobs import Blobs, run_folder
+from chainstay.storage.launches import save_launch
 from chainstay.storage.values import Values
 
 
@@ -79,13 +80,6 @@ async def save_definition(blobs: Blobs, journal: str, content: bytes) -> str:
     key = f"{journal}/definition-{digest(content)}"
     await blobs.put(key, content)
     return key
-
-
-async def save_launch(blobs: Blobs, launch: Launch) -> dict[str, str]:
-    """Stores the launch, and gives the reference to it that the workflow takes as its second argument."""
-    key = launch_key(launch.run.journal, launch.run.generation)
-    await blobs.put(key, dumps(launch))
-    return {"launch": key}
 
 
 async def save_message_launch(

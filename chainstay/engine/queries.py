@@ -31,8 +31,8 @@ async def evaluate(runtime: Runtime, query: Query, scope: Scope, compute: Comput
         if query.field == "when":
             return Evaluated(plain=await compute(condition, step.when, scope))
         output = await runtime.values(query.run).unpack(query.output)
-        result = output if isinstance(step, CallStep) and step.for_each is not None else step.value(output)
-        compute = asyncio.to_thread if query.output.blob or query.output.tables else compute
+        result = output if step.is_table else step.value(output)
+        compute = asyncio.to_thread if query.output.is_large else compute
         labels = await compute(render, step.route, scope | {"result": result, "output": output})
         return Evaluated(plain=[as_text(label)[:200] for label in (labels if is_list(labels) else [labels])[:1000]])
     except ChainstayError as error:

@@ -46,7 +46,7 @@ class RedactedTexts:
     async def watch(self, scope: dict[str, Any], stored: dict[str, Value]) -> dict[str, Any]:
         """The scope that was made from `stored`, with a watcher if it may hold a redacted text."""
         results = (value for name, value in stored.items() if name not in self._never)
-        if any(value.blob or value.tables or holds_mark(dumps(value.data)) for value in results):
+        if any(value.is_large or holds_mark(dumps(value.data)) for value in results):
             await self.load()
         return self.watched(scope)
 

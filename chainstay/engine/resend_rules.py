@@ -273,9 +273,8 @@ class ResendRules:
     async def _settle(self, entry: Entry, output: Any, size: int = 0) -> None:
         step, values = self._step, self._shared.values
         calls = step if isinstance(step, CallStep) else None
-        gathers = calls is not None and calls.repeat is not None and not self._batch.in_round
-        collects = gathers and calls and calls.repeat and calls.repeat.collect and "rows" in output
-        value = output["rows"] if collects else step.value(output)
+        gathers = self._shared.calls and self._shared.calls.repeat
+        value = output["rows"] if gathers and gathers.collect and "rows" in output else step.value(output)
         if calls and calls.select and not gathers:  # Each round has selected already.
             if entry.get("write") or step.spends_tokens:  # It is not asked for again if `select` is put right.
                 entry["output"] = (await values.pack(output)).model_dump(exclude_defaults=True)

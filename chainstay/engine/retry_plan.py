@@ -15,11 +15,12 @@ from chainstay.nodes.base.claude_step import ClaudeStep
 from chainstay.nodes.mcp_call import McpCall
 from chainstay.nodes.sub_flow import SubFlow
 from chainstay.protocol.batch import Outcome
-from chainstay.protocol.messages import Launch, Options, Run, launch_key, state_key
+from chainstay.protocol.messages import Options, Run, state_key
 from chainstay.protocol.record import COST, Failure
 from chainstay.protocol.state import Planned, Progress, State, StepState, catcher_unit
 from chainstay.storage.blobs import Blobs
 from chainstay.storage.journal import PAGE, check_mark, read_page
+from chainstay.storage.launches import find_launch
 
 StepName = tuple[str, str]
 """A flow, and one of its steps."""
@@ -120,8 +121,7 @@ async def _let_recovery_stand(
 
 async def refuse_renamed_writes(runtime: Runtime, run: Run, now: RecordedFlow) -> None:
     """Steps are matched by id. So a step that wrote and has another id now would write again."""
-    keys = [launch_key(run.journal, generation) for generation in range(run.generation)]
-    launches = [await runtime.blobs.load_if_there(key, Launch.model_validate_json) for key in keys]
+    launches = [await find_launch(runtime.blobs, run.journal, each) for each in range(run.generation)]
     calls_now = dict(_possible_writes(now))
     suspects: dict[StepName, StepName] = {}
     for definition, flow in {(each.run.definition, each.run.flow) for each in launches if each}:

@@ -12,7 +12,7 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.due_rows import DueRows
 from chainstay.engine.once import OtherSystemError
-from chainstay.engine.sender import Parked, TableRow
+from chainstay.engine.table_row import Parked, TableRow
 from chainstay.engine.task_lanes import TaskLanes
 from chainstay.flow.step import CallStep
 from chainstay.json_values import MISSING, dumps, shorten

@@ -22,6 +22,7 @@ from chainstay.engine.heartbeat import StallWatch
 from chainstay.flow.step import Step
 from chainstay.json_values import Row
 from chainstay.nodes import NODES, by_type
+from chainstay.protocol import names
 from chainstay.protocol.messages import Run, Value
 from chainstay.secrets.vault import Secrets
 from chainstay.settings import Settings
@@ -75,10 +76,12 @@ class Runtime:
         return self._clients[kind]  # type: ignore[no-any-return]
 
     def spending(self, folder: str) -> SpendingLog:
-        return self._spending.setdefault(folder, SpendingLog(self.blobs, folder))
+        return self._spending.get(folder) or self._spending.setdefault(folder, SpendingLog(self.blobs, folder))
 
-    def own_prepare(self, activity: str) -> Callable[..., Awaitable[Any]]:
-        return self.own_prepares[activity.removeprefix("chainstay.")]
+    def prepare_of(self, activity: str, step: Step) -> Callable[..., Awaitable[Any]]:
+        """What that activity would hand to the engine, for a step that runs inside another's."""
+        replaced = None if activity == names.REPEAT else self.prepares.get(type(step))
+        return replaced or self.own_prepares[activity.removeprefix("chainstay.")]
 
     def values(self, run: Run) -> Values:
         return Values(self.blobs, run.journal)

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from chainstay.clients.memory import Holder, holder
@@ -13,73 +12,18 @@ from chainstay.clients.stall import has_stalled
 from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call
 from chainstay.engine.heartbeat import STALL_SECONDS
-from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.metrics import record_call
 from chainstay.engine.once import OnceKeys
+from chainstay.engine.table_row import TableRow
 from chainstay.engine.write_ledger import move
 from chainstay.errors import ChainstayError, NoAnswerError
-from chainstay.json_values import MISSING
 from chainstay.protocol.interrupts import BatchOverError
-from chainstay.protocol.record import Wait
-from chainstay.storage.entries import ANY_TIME, Entry
-from chainstay.storage.once_keys import KeyRecord
+from chainstay.storage.entries import ANY_TIME
 
 _UNTIMED_SECONDS = 300.0
 """How long a write that has no timeout is taken to be on its way."""
 _SINGLE_WRITES_PATIENCE = 8.0
 """How long a single write's answer may wait for memory. Any longer, and Temporal would time its activity out."""
-
-
-@dataclass(slots=True)
-class Parked:
-    """What an inline job waits for."""
-
-    due: float = 0
-    entries: list[Entry] = field(default_factory=list)
-    """Its calls that wait for a person."""
-    waits: list[Wait] = field(default_factory=list)
-    """What the tables inside the job wait for."""
-    event: str = ""
-    has_task: bool = False
-    backs_off: bool = False
-    for_key: bool = False
-    """It waits for another row of the table to give up a `once` key."""
-
-    @property
-    def is_timed(self) -> bool:
-        """It waits for nothing but time."""
-        return bool(self.due) and not (self.entries or self.waits or self.event or self.for_key)
-
-    def add(self, other: "Parked") -> None:
-        self.due = min(filter(None, (self.due, other.due)), default=0)
-        self.entries += other.entries
-        self.waits += other.waits
-        self.event = self.event or other.event
-        self.has_task |= other.has_task
-        self.backs_off |= other.backs_off
-        self.for_key |= other.for_key
-
-
-@dataclass(slots=True)
-class TableRow:
-    """A row, and the entry of its call. A single call is a table of one row, which has no item."""
-
-    page: int
-    entry: Entry
-    item: Any = MISSING
-    key: KeyRecord | None = None
-    """What its `once` key held when it was last read."""
-    ready: bool = False
-    """Under `rows_per_call`, it has passed the gate and waits for its chunk to be sent."""
-    inner: dict[str, Entry] = field(default_factory=dict)
-    """The entries of the calls inside its inline job."""
-    torn: bool = False
-    """Part of the journal for its page cannot be read, so its entry may be out of date."""
-    parked: Parked | None = None
-    scope: dict[str, Any] | None = None
-    """For a call inside an inline job, what its templates see."""
-    inside: InnerEntries | None = None
-    """For such a call, the entries of that job."""
 
 
 class Sender:
@@ -119,7 +63,7 @@ class Sender:
         for row in rows:
             row.entry.update({"at": at, "lands_by": ANY_TIME if call.may_be_task else answered_by})
             move(row.entry, "announce")
-            shared.journal.add(row.page, row.entry)
+            shared.record(row)
         keyed, cleared = [row for row in rows if "once" in row.entry and row.entry["unsafe"]], False
         try:
             await shared.journal.commit()
@@ -132,7 +76,7 @@ class Sender:
         finally:
             for row in () if cleared else rows:
                 move(row.entry, "prove_unsent")
-                shared.journal.add(row.page, row.entry)
+                shared.record(row)
         for row in () if cleared else rows:
             if row.key is None:
                 await self._once.release(row.entry)

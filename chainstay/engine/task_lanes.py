@@ -3,7 +3,7 @@
 import heapq
 
 from chainstay.engine.batch_context import BatchContext
-from chainstay.engine.sender import TableRow
+from chainstay.engine.table_row import TableRow
 from chainstay.protocol.interrupts import BatchOverError
 from chainstay.storage.entries import Entry
 

@@ -8,7 +8,8 @@ from chainstay.engine.batch_context import BatchContext
 from chainstay.engine.call import Call, CallContext, Prepare
 from chainstay.engine.once import OnceKeys
 from chainstay.engine.resend_rules import ResendRules
-from chainstay.engine.sender import Sender, TableRow
+from chainstay.engine.sender import Sender
+from chainstay.engine.table_row import TableRow
 from chainstay.engine.write_ledger import move
 from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, TransientError, UnprovenError
 from chainstay.json_values import digest, dumps
@@ -63,7 +64,7 @@ class Tasks:
         entry["task"]["since"] = time.time()
         entry["lands_by"] = ANY_TIME
         entry.pop("answer", None)
-        self._record(row)
+        self._shared.record(row)
         await shared.journal.flush()
         await self._once.note_task(entry, running=True)
         await self._follow(entry)
@@ -106,7 +107,7 @@ class Tasks:
             self._schedule(entry)
             if not changed:  # Every batch reads the whole journal, so an hour's polls are kept out of it.
                 return None
-        return self._record(row)
+        return self._shared.record(row)
 
     async def cancel(self, row: TableRow, context: CallContext) -> None:
         """A task that cannot be cancelled stays as it is, and a retry finds out what became of it."""
@@ -119,7 +120,7 @@ class Tasks:
             self._rules.cancelled(entry)
             if entry["error"]["code"] == "cancelled":
                 await self._once.release(entry)
-            self._record(row)
+            self._shared.record(row)
 
     async def _reach(self, entry: Entry, context: CallContext) -> tuple[Call, "Session"]:
         """The call is prepared only for its connection, and is not sent."""
@@ -179,7 +180,7 @@ class Tasks:
             if entry.get("error", {}).get("code") == "outcome_unknown":
                 del task["failing_since"]
                 entry["task"] = task  # A retry asks for it again.
-        self._record(row)
+        self._shared.record(row)
 
     async def _time_out(self, entry: Entry, context: CallContext) -> None:
         fate = "was cancelled" if await self._send_cancel(entry, context) else "could not be cancelled"
@@ -234,6 +235,3 @@ class Tasks:
         task, now = entry["task"], self._shared.now()
         due = next_poll(now, time.time() - task["since"], task["interval"], task["ttl"])
         entry["due"] = due if "answer" in entry else min(due, now + max(self._time_left(entry), _SHORTEST_GAP))
-
-    def _record(self, row: TableRow) -> None:
-        self._shared.journal.add(row.page, row.entry)

@@ -114,6 +114,17 @@ def written(entry: Entry) -> Written:
     return Written.MAYBE if _in_doubt(entry) or entry.get("torn") else Written.NO
 
 
+def stands_in_doubt(entry: Entry) -> bool:
+    """Whether its write, or one inside its job, is in doubt, and no person has chosen to go on without it."""
+    if entry["state"] == "skipped":
+        return False
+    if entry.get("job"):
+        is_parked = entry["state"] not in SETTLED and entry.get("holds_doubt")
+        inside = is_parked or entry.get("table", {}).get("doubt")
+        return bool(inside) or entry.get("error", {}).get("code") == "outcome_unknown"
+    return written(entry) is Written.MAYBE
+
+
 def _in_doubt(entry: Entry) -> bool:
     unsettled = entry["state"] in ("confirming", "doubt") or (entry["state"] == "sending" and entry["unsafe"])
     unsettled |= "task" in entry and entry["write"]

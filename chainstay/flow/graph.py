@@ -108,7 +108,7 @@ def plan(flow: Flow, declared: Mapping[str, Connection]) -> list[Planned]:
             activity=step.activity_name(),
             instant=step.instant,
             repeats=isinstance(step, CallStep) and step.repeat is not None,
-            table=isinstance(step, CallStep) and step.for_each is not None,
+            table=step.is_table,
             concurrency=step.concurrency if isinstance(step, CallStep) else 1,
             timeout=step.time_limit() or _connection_timeout(step, declared) or None,
             connect_timeout=_connection_timeout(step, declared),

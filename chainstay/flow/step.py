@@ -113,6 +113,11 @@ class Step(Spec):
             raise ValueError("a step that has `catches` stands outside the order, so it takes no `needs` or `after`")
         return self
 
+    @property
+    def is_table(self) -> bool:
+        """It makes a call for each row."""
+        return False
+
     def output_keys(self) -> tuple[str, ...] | None:
         """The keys of the step's output when it succeeds, or None if only a run can tell."""
         return self.outputs
@@ -216,14 +221,18 @@ class CallStep(Step):
             raise ValueError(f"`overwrite` has no effect under `mode: {self.mode}`")
         return self
 
+    @property
+    def is_table(self) -> bool:
+        return self.for_each is not None
+
     def output_keys(self) -> tuple[str, ...] | None:
-        if self.for_each is not None:
+        if self.is_table:
             return TABLE_OUTPUTS
         return (*self.outputs, "rows") if self.outputs and self.repeat else self.outputs
 
     def templates(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
         yield from super().templates()
-        row = ("row",) if self.for_each is not None else ()
+        row = ("row",) if self.is_table else ()
         yield "for_each", self.for_each, ()
         yield "where", self.where, row
         yield "keep", self.keep, row

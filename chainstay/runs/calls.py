@@ -12,11 +12,12 @@ from chainstay.engine.inner_entries import InnerEntries
 from chainstay.engine.runtime import Runtime
 from chainstay.flow.step import CallStep
 from chainstay.nodes.sub_flow import SubFlow
-from chainstay.protocol.messages import Launch, Run, launch_key
+from chainstay.protocol.messages import Launch, Run
 from chainstay.protocol.record import Usage
 from chainstay.runs.steps import StepCalls, single_entry
 from chainstay.storage.entries import Entry
 from chainstay.storage.journal import generation_folder
+from chainstay.storage.launches import find_launch
 from chainstay.storage.live_output import LiveOutputReader
 
 _streams: TTLCache[str, tuple[LiveOutputReader, dict[str, str]]] = TTLCache(32, ttl=600)
@@ -72,8 +73,7 @@ async def sub_flow_of(runtime: Runtime, calls: StepCalls, entry: Entry) -> Launc
         return None
     run, name = _job(calls, entry)
     for generation in reversed(range(run.generation + 1)):
-        key = launch_key(f"{run.shared or run.root}/flows/{name}", generation)
-        if launch := await runtime.blobs.load_if_there(key, Launch.model_validate_json):
+        if launch := await find_launch(runtime.blobs, f"{run.shared or run.root}/flows/{name}", generation):
             return launch
     return None
 

@@ -19,7 +19,7 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.engine.launches import prepare_launch, save_launch
+from chainstay.engine.launches import prepare_launch
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.flow.model import Flow
@@ -29,6 +29,7 @@ from chainstay.runs.handle import RunHandle
 from chainstay.runs.listing import Listing, RunFilter
 from chainstay.runs.retry import RetryPlan, plan_retry
 from chainstay.runs.used_ids import refuse_if_different, refuse_if_forgotten
+from chainstay.storage.launches import save_launch
 from chainstay.storage.namespace_marker import mark_journal
 from chainstay.worker import ChainstayPlugin
 

@@ -5,9 +5,10 @@ import asyncio
 from chainstay.engine.definitions import definition_content
 from chainstay.errors import ChainstayError
 from chainstay.json_values import digest
-from chainstay.protocol.messages import Launch, Run, launch_key
+from chainstay.protocol.messages import Run
 from chainstay.runs.control import Runs, new_run_id
 from chainstay.runs.handle import RunHandle
+from chainstay.storage.launches import launch_of
 
 
 def real_id(dry: Run) -> str:
@@ -15,15 +16,11 @@ def real_id(dry: Run) -> str:
     return new_run_id(dry.flow, dry.journal)
 
 
-async def launch_of(runs: Runs, run: Run) -> Launch:
-    return await runs.runtime.blobs.load(launch_key(run.journal, run.generation), Launch.model_validate_json)
-
-
 async def start_for_real(runs: Runs, dry: Run, task_queue: str) -> RunHandle:
     """Starts the real run with the dry run's input and rows. Raises if the flow has changed since the dry run."""
     if await (handle := runs.get(real_id(dry))).exists():
         return handle
-    catalog, values, launch = runs.runtime.catalog, runs.runtime.values(dry), await launch_of(runs, dry)
+    catalog, values, launch = runs.runtime.catalog, runs.runtime.values(dry), await launch_of(runs.runtime.blobs, dry)
     flow = await asyncio.to_thread(catalog.named, dry.flow)
     content = await asyncio.to_thread(lambda: definition_content(catalog.with_sub_flows(flow)))
     if not dry.definition.endswith(digest(content)):

@@ -10,10 +10,10 @@ from chainstay.clients.temporal import is_missing_workflow
 from chainstay.engine import callbacks
 from chainstay.errors import ChainstayError
 from chainstay.protocol import names
-from chainstay.protocol.messages import Launch, launch_key
 from chainstay.runs.control import Runs
 from chainstay.runs.handle import View
 from chainstay.storage import events, once_keys
+from chainstay.storage.launches import find_launch
 
 
 class UnknownCallbackError(ChainstayError):
@@ -75,7 +75,7 @@ async def find_callback(runs: Runs, token: str) -> Callback:
 
 
 async def _outermost(runs: Runs, root: str) -> View:
-    launch = await runs.runtime.blobs.load_if_there(launch_key(root, 0), Launch.model_validate_json)
+    launch = await find_launch(runs.runtime.blobs, root)
     with suppress(ChainstayError):  # Temporal has deleted it.
         if launch and (view := await runs.get(launch.run.id).view()).run and view.run.root == root:
             return view

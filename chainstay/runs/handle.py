@@ -203,9 +203,7 @@ class RunHandle:
             raise ChainstayError("invalid_input", f"There is no step {step!r}. {suggest(step, steps, 'steps')}")
         for name in [step] if step else reversed(list(view.record.steps or steps)):
             spec = steps[name]
-            for generation in (
-                reversed(range(run.generation + 1)) if isinstance(spec, CallStep) and spec.for_each else ()
-            ):
+            for generation in reversed(range(run.generation + 1)) if spec.is_table else ():
                 folder = generation_folder(run, name, generation)
                 if (source := await result_pages.read_source(self._runtime.blobs, folder)) is not None:
                     return await result_pages.rows_so_far(

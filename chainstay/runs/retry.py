@@ -13,10 +13,11 @@ from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError, suggest
 from chainstay.flow.model import Flow
 from chainstay.json_values import loads
-from chainstay.protocol.messages import Launch, launch_key
+from chainstay.protocol.messages import Launch
 from chainstay.protocol.state import StepState
 from chainstay.runs.handle import View
 from chainstay.storage.journal import lost_entries
+from chainstay.storage.launches import launch_of
 
 
 @dataclass
@@ -47,7 +48,7 @@ async def plan_retry(runtime: Runtime, view: View, *, reload: bool, from_step: s
         raise ChainstayError("invalid_input", f"{run_id} ended before its first step. Start a new run.")
     if run.options.depth:
         raise ChainstayError("invalid_input", f"{run_id} is a sub-flow. Retry {run_id.partition('/')[0]}.")
-    launch = await blobs.load(launch_key(run.journal, run.generation), Launch.model_validate_json)
+    launch = await launch_of(blobs, run)
     for witness in view.witnesses:
         if not await blobs.exists(witness):
             raise ChainstayError("storage", str(lost_entries(blobs, witness)))

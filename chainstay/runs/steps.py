@@ -35,10 +35,6 @@ class StepCalls:
         return generation_folder(self.run, self.unit, self.generation)
 
 
-def is_table(step: Step) -> bool:
-    return isinstance(step, CallStep) and step.for_each is not None
-
-
 async def find_step(runtime: Runtime, run: Run, name: str) -> Step:
     steps = (await runtime.definitions.of(run)).steps
     if name not in steps:
@@ -57,7 +53,7 @@ async def calls_by_generation(
     for generation in reversed(range(run.generation + 1)):
         for each in units:
             calls = StepCalls(run, step, each, generation)
-            if not is_table(step):
+            if not step.is_table:
                 calls.entry = await single_entry(runtime, calls.folder)
             elif source := await result_pages.read_source(runtime.blobs, calls.folder):
                 calls.source = source.table

@@ -11,9 +11,10 @@ from chainstay.engine.launches import checked_input, split_rows
 from chainstay.engine.runtime import Runtime
 from chainstay.errors import ChainstayError
 from chainstay.json_values import MISSING, dumps
-from chainstay.protocol.messages import Launch, Run, launch_key
+from chainstay.protocol.messages import Run
 from chainstay.storage.blobs import run_folder
 from chainstay.storage.journal import generation_of
+from chainstay.storage.launches import find_launch
 from chainstay.storage.namespace_marker import marker_name
 
 
@@ -41,7 +42,7 @@ async def refuse_if_different(runtime: Runtime, run: Run, given: Any, rows: Iter
 
     Left out, they match.
     """
-    launch = await runtime.blobs.load_if_there(launch_key(run.journal, 0), Launch.model_validate_json)
+    launch = await find_launch(runtime.blobs, run.journal)
     if launch is None or not (given or rows is not None):
         return
     flow, values = (await runtime.definitions.of(launch.run)).flow, runtime.values(run)

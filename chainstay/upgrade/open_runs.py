@@ -24,10 +24,11 @@ from chainstay.errors import ChainstayError
 from chainstay.json_values import dumps
 from chainstay.protocol import decisions
 from chainstay.protocol.decisions import Decision
-from chainstay.protocol.messages import FORMAT, Header, Launch, Run, launch_key, resume_key
+from chainstay.protocol.messages import FORMAT, Header, Run, resume_key
 from chainstay.protocol.record import RUN_MEMO
 from chainstay.protocol.state import Notice, Pending, State, StepState, catcher_unit
 from chainstay.storage.blobs import STORE_ERRORS
+from chainstay.storage.launches import launch_of
 from chainstay.upgrade.old_history import OldHistory, read_history
 from chainstay.upgrade.pauses import upgrade_pauses
 
@@ -126,7 +127,7 @@ async def _store_states(
 
 
 async def _state(runtime: Runtime, run: Run, old: OldHistory, decided: dict[str | None, Decision]) -> State:
-    launch = await runtime.blobs.load(launch_key(run.journal, run.generation), Launch.model_validate_json)
+    launch = await launch_of(runtime.blobs, run)
     state = await first_state(runtime, launch.model_copy(update={"run": run}))
     await carry_on(runtime, state)
     state.usage_carried, state.began_on = True, ""

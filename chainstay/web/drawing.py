@@ -11,7 +11,6 @@ from chainstay.flow.model import Flow
 from chainstay.flow.step import Step
 from chainstay.protocol.record import Record, StepRecord
 from chainstay.runs.calls import Attempt
-from chainstay.runs.steps import is_table
 
 WIDTH, HEIGHT = 196, 72
 _ACROSS, _DOWN, _MARGIN = 48, 24, 14
@@ -66,7 +65,7 @@ def lay_out(flow: Flow) -> Graph:
         line = max(free[column], min((lines[name] for name in parents[step.id]), default=0) + bool(step.catches))
         lines[step.id], free[column] = line, line + 1
         x, y = _MARGIN + column * (WIDTH + across), _MARGIN + line * (HEIGHT + _DOWN)
-        nodes[step.id] = Node(step, x, y, is_table(step))
+        nodes[step.id] = Node(step, x, y, step.is_table)
     edges = []
     for step in flow.steps:
         labelled = {name: each if isinstance(each, str) else ", ".join(each) for name, each in step.after.items()}

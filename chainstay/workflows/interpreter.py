@@ -300,7 +300,5 @@ def _plain_ending(state: State) -> Evaluated | None:
     """The result of a run that has no output to render, no session to close and nothing for a retry to start from."""
     value = state.last_output()
     eventful = any(step.error or step.partial or step.rows for step in state.steps.values())
-    needed = (
-        state.output_reads is not None or value.blob or value.tables or state.session_worker or state.run.options.depth
-    )
+    needed = state.output_reads is not None or value.is_large or state.session_worker or state.run.options.depth
     return None if eventful or needed or state.usage or state.remembers else Evaluated(value=value, plain=value.data)

@@ -8,13 +8,14 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest, RegisterNamespaceRequest
 from temporalio.client import Client
 
-from chainstay.engine.launches import prepare_launch, save_launch
+from chainstay.engine.launches import prepare_launch
 from chainstay.errors import ChainstayError
 from chainstay.operations import prune as pruning
 from chainstay.runs.control import Runs
 from chainstay.runs.webhook_results import await_result
 from chainstay.runs.webhooks import Delivery, Headers, deliver, find_webhook
 from chainstay.storage.blobs import run_folder
+from chainstay.storage.launches import save_launch
 from chainstay.storage.namespace_marker import mark_journal
 from chainstay.worker import ChainstayPlugin, build_worker
 from tests.support.flows import called, each, flow, ids, value

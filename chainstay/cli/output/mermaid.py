@@ -17,8 +17,7 @@ def flowchart(flow: Flow) -> Iterator[str]:
     yield "flowchart TD"
     for step in flow.steps:
         label = "<br>".join(map(_escaped, _label(step)))
-        per_row = isinstance(step, CallStep) and step.for_each is not None
-        yield f'    {nodes[step.id]}[["{label}"]]' if per_row else f'    {nodes[step.id]}["{label}"]'
+        yield f'    {nodes[step.id]}[["{label}"]]' if step.is_table else f'    {nodes[step.id]}["{label}"]'
     for step in flow.steps:
         for parent in needs[step.id]:
             yield f"    {nodes[parent]} --> {nodes[step.id]}"
@@ -35,7 +34,7 @@ def _label(step: Step) -> Iterator[str]:
         step.tool if isinstance(step, McpCall) else (step.flow or step.target()) if isinstance(step, SubFlow) else ""
     )
     yield f"{step.type} {target}".strip()
-    if isinstance(step, CallStep) and step.for_each is not None:
+    if step.is_table:
         yield "for each row"
     if isinstance(step, CallStep) and step.repeat:
         yield f"until {_expression(step.repeat.until)}"

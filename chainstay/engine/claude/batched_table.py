@@ -98,7 +98,7 @@ class BatchedTable:
         await self._replies.open()
         queue.closed = self._failure is not None
         self._failures_wait = not shared.step.continue_on_error or queue.closed
-        self._new_keys_wait = bool(getattr(shared.step, "once", None) and ledger.entries)
+        self._new_keys_wait = bool(shared.calls and shared.calls.once and ledger.entries)
         result = await go_through()
         if self._new_keys_wait and not result.outcome:
             self._new_keys_wait = False
@@ -113,7 +113,7 @@ class BatchedTable:
             return await go_through()
         if result.model_copy(update={"progress": None}) != BatchResult():
             return result  # Some rows need something else first, such as a login or the end of a pause.
-        progress = {name: shared.progress[name] for name in ("phase", "total", "done", "failed")}
+        progress = shared.rows_progress()
         await shared.runtime.blobs.put(self._asked_all(), dumps(progress))
         return self._wait(progress)
 

@@ -17,8 +17,8 @@ from chainstay.engine.inline.row_run import RowRun
 from chainstay.engine.inline.steps import InnerSteps
 from chainstay.engine.inner_entries import KEYS_UNIT, EarlierPages, InnerEntries
 from chainstay.engine.retry_plan import let_recoveries_stand
-from chainstay.engine.sender import Parked, TableRow
-from chainstay.engine.write_ledger import Written, written
+from chainstay.engine.table_row import Parked, TableRow
+from chainstay.engine.write_ledger import Written, stands_in_doubt, written
 from chainstay.errors import ChainstayError
 from chainstay.flow import graph
 from chainstay.flow.model import InPlaceFlow
@@ -158,7 +158,7 @@ class InlineJobs:
         if parked.has_task or parked.backs_off or not parked.is_timed or entry.get("holds_doubt"):
             entry["holds_doubt"] = bool(_first_doubt(run))
         if entry != before:
-            self._shared.journal.add(row.page, entry)
+            self._shared.record(row)
 
     async def _end(self, run: RowRun, entry: Entry, outcome: Outcome) -> None:
         """A write in doubt is the job's failure, whatever else went wrong, or a fallback would repeat it."""
@@ -272,14 +272,4 @@ def _marker(run: RowRun) -> str:
 
 
 def _first_doubt(run: RowRun) -> Entry | None:
-    return next((entry for entry in run.entries.under(run.path) if _is_in_doubt(entry)), None)
-
-
-def _is_in_doubt(entry: Entry) -> bool:
-    if entry["state"] == "skipped":
-        return False
-    if entry.get("job"):
-        is_parked = entry["state"] not in SETTLED and entry.get("holds_doubt")
-        inside = is_parked or entry.get("table", {}).get("doubt")
-        return bool(inside) or entry.get("error", {}).get("code") == "outcome_unknown"
-    return written(entry) is Written.MAYBE
+    return next((entry for entry in run.entries.under(run.path) if stands_in_doubt(entry)), None)

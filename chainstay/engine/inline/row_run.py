@@ -9,7 +9,7 @@ from chainstay.engine.batch_context import HEAVY
 from chainstay.engine.batch_pass import BatchPass, outcome_of
 from chainstay.engine.inline.steps import InnerStep, InnerSteps
 from chainstay.engine.inner_entries import InnerEntries
-from chainstay.engine.sender import Parked, TableRow
+from chainstay.engine.table_row import Parked, TableRow
 from chainstay.engine.write_ledger import Written, written
 from chainstay.protocol.batch import Batch, BatchResult, Job, JournalMark, Outcome
 from chainstay.protocol.interrupts import BatchInterruptError, BatchOverError, NeedsLoginError
@@ -80,7 +80,7 @@ class RowRun(FlowRun):
         """What templates see: the row's own scope, with these values of its steps."""
         scope = {**self._scope, "steps": dict(self._scope["steps"])}
         await self.top.values.unpack_into(scope, stored)
-        if any(value.blob or value.tables for value in stored.values()):
+        if any(value.is_large for value in stored.values()):
             scope[HEAVY] = True
         return scope
 

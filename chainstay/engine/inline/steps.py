@@ -10,7 +10,6 @@ from chainstay.engine.call_pipeline import CallPipeline
 from chainstay.engine.carry_over import Carrier
 from chainstay.engine.definitions import RecordedFlow
 from chainstay.json_values import digest, dumps
-from chainstay.protocol import names
 from chainstay.protocol.batch import Batch, JournalMark
 from chainstay.protocol.messages import Run, Value
 from chainstay.protocol.state import Planned
@@ -75,7 +74,6 @@ class InnerSteps:
         return self.outer.batch.model_copy(update=own | within | {"spent": {}})
 
     def _step(self, unit: Unit, shared: BatchContext) -> InnerStep:
-        runtime, name = shared.runtime, unit.activity_name
-        replaced = None if name == names.REPEAT else runtime.prepares.get(type(shared.step))
+        prepare = shared.runtime.prepare_of(unit.activity_name, shared.step)
         shared.top.inside.add(shared)
-        return InnerStep(shared, self.make_pipeline(shared, replaced or runtime.own_prepare(name)), Carrier(shared))
+        return InnerStep(shared, self.make_pipeline(shared, prepare), Carrier(shared))

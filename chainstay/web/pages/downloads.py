@@ -17,11 +17,11 @@ from chainstay.protocol.messages import Run
 from chainstay.protocol.record import StepRecord, Wait
 from chainstay.runs.audit import audit
 from chainstay.runs.control import Runs
-from chainstay.runs.dry_runs import launch_of
 from chainstay.runs.exports import write_json, write_lines, write_output
 from chainstay.runs.handle import View
 from chainstay.runs.rows import StepRows, TableRows
 from chainstay.runs.steps import latest_calls, step_output
+from chainstay.storage.launches import launch_of
 from chainstay.web.bodies import text
 from chainstay.web.console import console_of
 from chainstay.web.pages.run_parts import one_row, row_filter, stored_table
@@ -81,7 +81,7 @@ async def _write_part(request: Request, view: View, run: Run, path: Path) -> Non
             return await asyncio.to_thread(write_json, path, entry.get("request") if entry else None)
         value = None if rows and wanted else await values.unpack(await step_output(runtime, run, name, record))
     elif text(given, "show") == "input":
-        launch = await launch_of(runs, run)
+        launch = await launch_of(runs.runtime.blobs, run)
         value = await values.unpack(launch.rows if launch.rows and ("row" in given or not as_json) else launch.input)
     else:
         value = await runs.get(run.id).output(view)

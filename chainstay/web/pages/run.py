@@ -12,7 +12,7 @@ from chainstay.runs.calls import Attempt, attempts_of
 from chainstay.runs.dry_runs import real_id
 from chainstay.runs.handle import View
 from chainstay.runs.hosts import is_hosted, served_by
-from chainstay.runs.steps import is_table, latest_calls
+from chainstay.runs.steps import latest_calls
 from chainstay.runs.waits import awaited_events, decisions_of, rows_decided
 from chainstay.storage.blobs import STORE_ERRORS
 from chainstay.web.console import PATIENCE, Console, console_of
@@ -61,7 +61,7 @@ async def _attempts(console: Console, view: View, run: Run) -> dict[str, list[At
     runtime, steps = console.runs.runtime, view.record.steps
     specs = (await runtime.definitions.of(run)).steps
     tried = (name for name, step in steps.items() if step.attempts > 1 or step.status == "running")
-    names = [name for name in tried if not is_table(specs[name])][:_LISTED]
+    names = [name for name in tried if not specs[name].is_table][:_LISTED]
     found = await asyncio.gather(*(latest_calls(runtime, run, name, steps[name]) for name in names))
     return {each.step.id: attempts_of(each.entry) for each in found if each and each.entry and "setbacks" in each.entry}
 

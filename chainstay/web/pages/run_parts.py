@@ -12,13 +12,13 @@ from chainstay.flow.step import Step
 from chainstay.protocol.messages import Launch, Run, Value
 from chainstay.protocol.record import Record, StepRecord
 from chainstay.runs import calls as inside
-from chainstay.runs.dry_runs import launch_of
 from chainstay.runs.excerpts import Excerpt, excerpt, read_excerpt
 from chainstay.runs.exports import table_of
 from chainstay.runs.handle import View
 from chainstay.runs.rows import OUTCOMES, RowFilter, ShownRow, StepRows, TableRows
 from chainstay.runs.steps import StepCalls, calls_by_generation, find_step, latest_calls
 from chainstay.storage.entries import Entry
+from chainstay.storage.launches import launch_of
 from chainstay.storage.values import Table
 from chainstay.web.bodies import number, text
 from chainstay.web.console import PATIENCE, console_of
@@ -92,7 +92,7 @@ async def chosen_part(request: Request, view: View, run: Run) -> Part:
         return await _step(request, view, run, name)
     values = runs.runtime.values(run)
     if text(given, "show") == "input" or view.output is None:
-        launch = await launch_of(runs, run)
+        launch = await launch_of(runs.runtime.blobs, run)
         part = Part("input", value=await read_excerpt(values, launch.input))
         table = await values.unpack(launch.rows) if launch.rows else None
     else:
