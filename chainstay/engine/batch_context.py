@@ -123,8 +123,6 @@ class BatchContext:
         """In a dry run, the calls of the steps inside."""
         self.relisted: dict[str, float] = {}
         """When each step last had its server list the tools again."""
-        self.stored: set[str] = set()
-        """The blobs that rows share, and that are known to be there."""
         self.cancels_tasks = False
         """The run has been cancelled, and its jobs are walked only to find the tasks that they left running."""
         self.tokens_used = 0

@@ -1,6 +1,7 @@
 """Tables and large values, which live in the blob store and travel as handles."""
 
 import asyncio
+import threading
 from bisect import bisect_right
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -18,6 +19,8 @@ from chainstay.storage.once_keys import JOBS
 
 INLINE_BYTES = 8 * 1024
 PAGES_AT_ONCE = 16
+_MOST_REMEMBERED = 10_000
+_storing = [threading.Lock() for _ in range(1024)]
 
 Page = tuple[str, int]
 """A page's key, and how many rows it holds."""
@@ -101,6 +104,7 @@ class Values:
     def __init__(self, blobs: Blobs, journal: str) -> None:
         self.blobs = blobs
         self._journal = journal
+        self._stored: set[str] = set()
 
     async def pack(self, value: Any) -> Value:
         content, tables = await memory.compute(serialise, value)
@@ -166,10 +170,19 @@ class Values:
     def _key(self, content: bytes) -> str:
         return f"{self._journal}/values/{digest(content)}"
 
-    def store(self, content: bytes) -> str:
-        key = self._key(content)
-        self.blobs.put_blocking(key, content)
+    def store(self, content: bytes, key: str | None = None) -> str:
+        """Blocks. Rows often bring the same content at once, and some S3 servers hang on such writes to one key."""
+        key = key or self._key(content)
+        with _storing[hash(key) % len(_storing)]:
+            if not self.has_stored(key):
+                self.blobs.put_blocking(key, content)
+                if len(self._stored) >= _MOST_REMEMBERED:
+                    self._stored.clear()
+                self._stored.add(key)
         return key
+
+    def has_stored(self, key: str) -> bool:
+        return key in self._stored
 
     def _load(self, key: str) -> Any:
         return self.blobs.load_blocking(key, decode)

@@ -69,8 +69,9 @@ async def failure(awaitable):
         ({"reply": "", "status": 202}, NoAnswerError),
     ],
 )
-async def test_what_an_answer_proves(pool, answer, kind):
-    async with scripted() as server:
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_what_an_answer_proves(pool, answer, kind, stateless):
+    async with scripted(stateless=stateless) as server:
         session = await connect(pool, server)
         assert type(await failure(session.call_tool("write", answer, on_progress=lambda *_: None))) is kind
         assert len(server.calls) == 1
@@ -150,8 +151,9 @@ async def test_no_write_is_lost_to_a_server_that_closes_idle_connections(writer)
     assert await asyncio.gather(*map(paced, (0.5, 1, 2))) == [3, 3, 3]
 
 
-async def test_a_read_that_meets_a_closing_connection_goes_again(pool):
-    async with scripted(idle=0.3) as server:
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_a_read_that_meets_a_closing_connection_goes_again(pool, stateless):
+    async with scripted(idle=0.3, stateless=stateless) as server:
         session = await connect(pool, server)
         await asyncio.sleep(0.3)
         assert await session.tools() == {}

@@ -70,22 +70,23 @@ async def test_a_number_that_json_lacks_stays_as_text_and_does_not_become_null(p
     assert answer["structuredContent"] == {"a": "NaN", "b": ["-Infinity", "NaN, Infinity"]}
 
 
-@pytest.mark.parametrize("way", ["stdio", "json", "events", "sse"])
+@pytest.mark.parametrize("way", ["stdio", "json", "events", "sse", "stateless json", "stateless events"])
 async def test_bent_replies_are_understood_on_every_transport(pool, way):
-    async with scripted(legacy=way == "sse" and 405) as server:
+    async with scripted(legacy=way == "sse" and 405, stateless="stateless" in way) as server:
         transport = "sse" if way == "sse" else "streamable_http"
         session = await (pool.session(STDIO) if way == "stdio" else connect(pool, server, transport))
         for reply, wanted in BENT:
-            if way == "events":
+            if way.endswith("events"):
                 event = "".join(f"data: {line}\n" for line in reply.split("\n"))
                 assert await text(session, f"{event}\n", type=EVENTS) == wanted
             else:
                 assert await text(session, reply) == wanted
 
 
-async def test_bent_http_responses_are_understood(pool):
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_bent_http_responses_are_understood(pool, stateless):
     note = '{"jsonrpc": "2.0", "method": "notifications/message", "params": null}'
-    async with scripted() as server:
+    async with scripted(stateless=stateless) as server:
         session = await connect(pool, server)
         for reply, shape in [
             (OK, {"type": ""}),
@@ -107,6 +108,32 @@ async def test_bent_http_responses_are_understood(pool):
             packed = gzip.compress(body.replace("$ID", "null").encode()).decode("latin-1")
             assert await text(session, packed, type=kind, headers={"content-encoding": "gzip"}) == "ok"
         assert await text(session, OK.replace("ok", "café"), type="application/json; charset=iso-8859-1") == "café"
+
+
+async def test_a_stateless_server_gets_the_connections_headers_its_own_cookies_and_each_call_once(pool):
+    async with scripted(stateless=True) as server:
+        session = await pool.session(Endpoint("odd", "streamable_http", server.url, headers=(("X-Team", "Zoë"),)))
+        assert session.stateless
+        for shape in ({}, {"headers": {"set-cookie": "node=7"}}, {}):
+            assert await text(session, OK, **shape) == "ok"
+        seen = [(each["x-team"], each["mcp-name"], each.get("cookie")) for each in server.headers[-3:]]
+        assert seen == [("Zoë", "any", None), ("Zoë", "any", None), ("Zoë", "any", "node=7")]
+        assert len(server.calls) == 3
+
+
+async def test_a_stateless_server_gets_the_password_of_its_url(pool):
+    async with scripted(stateless=True) as server:
+        session = await pool.session(Endpoint("odd", "streamable_http", server.url.replace("//", "//ada:pw@")))
+        assert await text(session, OK) == "ok"
+        assert server.headers[-1]["authorization"] == "Basic YWRhOnB3"
+
+
+async def test_a_stateless_call_follows_a_redirect_only_within_its_origin(pool):
+    async with scripted(stateless=True) as server, scripted(stateless=True) as other:
+        session = await connect(pool, server)
+        moved = {"reply": "", "status": 307, "headers": {"location": other.url}}
+        assert "redirect" in (await failure(session.call_tool("any", moved))).message
+        assert (len(server.calls), other.methods) == (1, [])
 
 
 async def test_stray_output_is_never_taken_for_the_reply(pool):
@@ -146,15 +173,17 @@ async def test_results_in_other_shapes(pool):
         ('{"jsonrpc": "2.0", "id": $ID, "result": "done"}', {}, "`result` is not an object"),
     ],
 )
-async def test_what_cannot_be_understood_names_the_cause(pool, reply, shape, cause):
-    async with scripted() as server:
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_what_cannot_be_understood_names_the_cause(pool, reply, shape, cause, stateless):
+    async with scripted(stateless=stateless) as server:
         caught = await failure(text(await connect(pool, server), reply, **shape))
         assert (type(caught), cause in caught.message) == (NoAnswerError, True), caught.message
 
 
-async def test_a_rate_limit_is_one_wherever_it_is_reported(pool):
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_a_rate_limit_is_one_wherever_it_is_reported(pool, stateless):
     limited = result(isError=True, content=[{"type": "text", "text": "API rate limit exceeded. Retry in 3s"}])
-    async with scripted() as server:
+    async with scripted(stateless=stateless) as server:
         session = await connect(pool, server)
         for answer, wait in [
             ({"reply": error(429, data={"retryAfterSeconds": 2})}, 2),
@@ -197,10 +226,11 @@ async def test_a_rate_limit_is_one_wherever_it_is_reported(pool):
         ({"status": 429, "headers": {"ratelimit-reset": "7"}}, "rate_limited", 7),
     ],
 )
-async def test_mcp_and_http_read_a_refusal_alike(pool, answer, code, wait):
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_mcp_and_http_read_a_refusal_alike(pool, answer, code, wait, stateless):
     request = {"id": 1, "method": "tools/call", "params": {"arguments": {"reply": "no"} | answer}}
     http = Http()
-    async with scripted() as server:
+    async with scripted(stateless=stateless) as server:
         session = await connect(pool, server)
         for call in (session.call_tool("any", {"reply": "no"} | answer), http.request("POST", server.url, {}, request)):
             caught = await failure(call)

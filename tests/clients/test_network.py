@@ -44,8 +44,9 @@ def test_no_proxy(monkeypatch, entry, direct, proxied):
 
 
 @pytest.mark.parametrize(("entry", "direct"), [("127.0.0.1:{}", True), ("127.0.0.0/8", True), ("127.0.0.1:1", False)])
-async def test_both_clients_take_the_same_way(pool, monkeypatch, entry, direct):
-    async with scripted() as server, scripted() as proxy:
+@pytest.mark.parametrize("stateless", [False, True])
+async def test_both_clients_take_the_same_way(pool, monkeypatch, entry, direct, stateless):
+    async with scripted(stateless=stateless) as server, scripted(stateless=stateless) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.origin)
         monkeypatch.setenv("NO_PROXY", entry.format(server.port))
         await (await pool.session(Endpoint("odd", "streamable_http", server.url))).call_tool("any", {})

@@ -41,10 +41,11 @@ def answer(message, pages):
 class Scripted:
     """`calls` is the ledger. A connection idle for `idle` seconds loses the request that arrives on it."""
 
-    def __init__(self, *, idle=None, lost_status=404, refuses_ping=False, legacy=None):
+    def __init__(self, *, idle=None, lost_status=404, refuses_ping=False, legacy=None, stateless=False):
         self.calls, self.methods, self.sessions, self.writers = [], [], set(), []
         self.pages = {None: result(tools=[])}
         self.idle, self.lost_status, self.refuses_ping, self.legacy = idle, lost_status, refuses_ping, legacy
+        self.stateless, self.headers = stateless, []
         self._stream = None
 
     async def handle(self, reader, writer):
@@ -78,6 +79,10 @@ class Scripted:
         message, fields = decode(body.decode()), {"content-type": "application/json"}
         method, session = message.get("method"), headers.get("mcp-session-id")
         self.methods.append(method)
+        self.headers.append(headers)
+        if self.stateless and method == "server/discover":
+            found = result(supportedVersions=[headers["mcp-protocol-version"]], capabilities={})
+            return 200, fields, found.replace("$ID", str(message["id"])).encode()
         if session and session not in self.sessions:
             return self.lost_status, {}, b"No valid session ID provided"
         if "id" not in message or not method:

@@ -4,6 +4,7 @@ An exchange is written once and never changed, so history holds only the convers
 cannot fork it, and `retry` carries on after the last reply.
 """
 
+import asyncio
 from functools import reduce
 from typing import Any
 
@@ -135,11 +136,10 @@ class Conversation:
 
     async def _share(self, opening: Opening) -> str:
         """The rows of a table are mostly offered the same tools, which are stored once."""
-        top, toolset = self._context.shared.top, {"offers": opening.offers, "tools": opening.tools}
+        values, toolset = self._context.shared.top.values, {"offers": opening.offers, "tools": opening.tools}
         key = f"{self._context.job_run.journal}/toolset-{digest(dumps(toolset))}"
-        if key not in top.stored:
-            await top.runtime.blobs.put(key, dumps(self._cleaned(opening.model_dump(include=set(toolset)))))
-            top.stored.add(key)
+        if not values.has_stored(key):
+            await asyncio.to_thread(values.store, dumps(self._cleaned(opening.model_dump(include=set(toolset)))), key)
         return key
 
     def _cleaned(self, value: dict[str, Any]) -> dict[str, Any]:
