@@ -71,6 +71,7 @@ async def failure(awaitable):
 )
 @pytest.mark.parametrize("stateless", [False, True])
 async def test_what_an_answer_proves(pool, answer, kind, stateless):
+    kind = UnprovenError if stateless and "then_forget" in answer else kind  # It has no session to forget.
     async with scripted(stateless=stateless) as server:
         session = await connect(pool, server)
         assert type(await failure(session.call_tool("write", answer, on_progress=lambda *_: None))) is kind
