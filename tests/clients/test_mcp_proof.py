@@ -9,7 +9,7 @@ import pytest
 from chainstay.clients.http import Http
 from chainstay.clients.mcp import remote
 from chainstay.clients.mcp.endpoint import Endpoint
-from chainstay.errors import ChainstayError, NoAnswerError, NotRunError, UnprovenError
+from chainstay.errors import ChainstayError, LoginNeededError, NoAnswerError, NotRunError, UnprovenError
 from tests.support import npm
 from tests.support.pools import pool, start  # noqa: F401
 from tests.support.scripted_server import error, result, scripted
@@ -78,6 +78,24 @@ async def test_what_an_answer_proves(pool, answer, kind, stateless):
         assert len(server.calls) == 1
         await session.call_tool("write", {})
         assert len(server.calls) == 2
+
+
+async def test_a_login_that_fails_while_a_write_is_under_way_does_not_prove_it_unsent(pool, monkeypatch):
+    def expired(request):
+        raise LoginNeededError("Log in again.")
+
+    async with scripted(stateless=True) as server:
+        session = await connect(pool, server)
+        await session.tools()
+        remote = session.connection._transport
+
+        async def meanwhile(*arguments, request=remote.wire.request):
+            remote.auth = expired
+            return await request(*arguments)
+
+        monkeypatch.setattr(remote.wire, "request", meanwhile)
+        assert type(await failure(session.call_tool("write", {"status": 502}))) is NoAnswerError
+        assert len(server.calls) == 1
 
 
 @pytest.mark.parametrize("kind", ["http", "http-stateless", "sse"])

@@ -23,7 +23,7 @@ from chainstay.clients.mcp.messages import OversizeError, UnreadableError, parse
 from chainstay.clients.mcp.oauth import Credentials
 from chainstay.clients.mcp.replies import Replies
 from chainstay.clients.mcp.sdk_internals import MESSAGE_KIND_EXTENSION, next_request_within_origin
-from chainstay.clients.mcp.wire import Wire
+from chainstay.clients.mcp.wire import ANSWERED, Wire
 from chainstay.errors import ChainstayError
 
 # The SDK posts notifications in line, so one that hangs would hold up every call behind it.
@@ -137,8 +137,10 @@ class Remote(httpx2.AsyncClient):
                 if auth := await self._credentials.find():
                     self.auth = auth
                 self._looked_for_login = True
-            unsigned = self.auth is None
-            response = await super().send(request, **options)
+            unsigned = self.auth is None or ANSWERED in request.extensions
+            # A request that has been made already must not fail on a login since, which would pass for "not sent".
+            first: dict[str, Any] = options | {"auth": None} if unsigned else options
+            response = await super().send(request, **first)
             if response.status_code == 401 and unsigned and (auth := await self._credentials.find()):
                 self.auth = auth  # Someone has logged in since we connected.
                 await response.aclose()
