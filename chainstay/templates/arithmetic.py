@@ -80,6 +80,16 @@ def equal(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
+def tested(value: Any, column: str) -> Any:
+    """A cell that is used as a condition. Like any text `no` would be true, although it might also mean Norway."""
+    if isinstance(value, str) and spellings.boolean(value) is False:
+        raise TypeError(
+            f"the column {column!r} holds the text {value!r}, which could mean false or only not empty. Compare it, as "
+            "with `== true` or `is not none`, or give the column a type under `columns`."
+        )
+    return value
+
+
 def within(item: Any, items: Any) -> bool:
     """As `equal` with any of a list's items, but at the speed of `in` wherever the types allow."""
     if isinstance(items, Iterator):  # As `map` and `select` give.

@@ -56,6 +56,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             **filters.FILTERS,
             "_compare": lambda left, name, right: arithmetic.COMPARISONS[name](left, right),
             "_quoted": arithmetic.Quoted,
+            "_tested": arithmetic.tested,
             "_method": filters.method,
             "_paced": quota.paced,
             "_authored": Authored,
@@ -136,6 +137,15 @@ def _is_quoted(node: nodes.Expr, parent: nodes.Expr) -> bool:
     return isinstance(node, nodes.Const) and isinstance(node.value, str)
 
 
+def _as_test(node: nodes.Expr) -> nodes.Expr:
+    if isinstance(node, nodes.And | nodes.Or):
+        node.left, node.right = _as_test(node.left), _as_test(node.right)
+    match path_of(node):
+        case ("row", column):
+            return _filter(node, "_tested", nodes.Const(column))
+    return node
+
+
 class Rewriter(NodeTransformer):
     """Applies the rules that Jinja has no setting for."""
 
@@ -191,7 +201,22 @@ class Rewriter(NodeTransformer):
 
     def visit_CondExpr(self, node: nodes.CondExpr) -> nodes.CondExpr:
         self.generic_visit(node)
-        node.expr2 = node.expr2 or nodes.Const(None)
+        node.test, node.expr2 = _as_test(node.test), node.expr2 or nodes.Const(None)
+        return node
+
+    def visit_If(self, node: nodes.If) -> nodes.If:
+        self.generic_visit(node)
+        node.test = _as_test(node.test)  # type: ignore[arg-type]
+        return node
+
+    def visit_Not(self, node: nodes.Not) -> nodes.Not:
+        self.generic_visit(node)
+        node.node = _as_test(node.node)
+        return node
+
+    def visit_And(self, node: nodes.And) -> nodes.And:
+        self.generic_visit(node)
+        node.left = _as_test(node.left)
         return node
 
     def visit_Getattr(self, node: nodes.Getattr | nodes.Getitem) -> nodes.Expr:

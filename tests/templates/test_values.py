@@ -95,3 +95,30 @@ def test_refusals(expression, said, monkeypatch):
     with pytest.raises(ChainstayError) as caught:
         value(expression)
     assert said in caught.value.message
+
+
+CONDITIONS = [
+    "{{ 'y' if row.c }}",
+    "{{ not row['c'] }}",
+    "{{ row.c and true }}",
+    "{% if false %}{% elif none or row.c %}y{% endif %}",
+]
+
+
+@pytest.mark.parametrize("written", CONDITIONS)
+@pytest.mark.parametrize("cell", ["FALSE", "no", "0"])
+def test_a_cell_that_says_no_never_passes_for_true(written, cell):
+    with pytest.raises(ChainstayError, match=f"'c' holds the text '{cell}'.*`== true`"):
+        render(written, {"row": {"c": cell}})
+
+
+def test_any_other_cell_is_a_condition_and_any_cell_a_default():
+    for cell in ("yes", "Ada", 1, True):
+        assert [render(each, {"row": {"c": cell}}) for each in CONDITIONS] == ["y", False, True, "y"]
+    for cell in (None, False, 0, ""):
+        assert [render(each, {"row": {"c": cell}}) for each in CONDITIONS] == [None, True, cell, ""]
+    assert render("{{ [row.c or 'none', row.c == true, row.c is not none] }}", {"row": {"c": "NO"}}) == [
+        "NO",
+        False,
+        True,
+    ]
