@@ -62,6 +62,7 @@ async def check_answer(step: Step, call: Call | None, output: Any, context: Call
     read = call if call and call.may_hide_errors and not call.write else None
     if rule is None and read and _reads_as_error(step, read, output):
         _check_rate_limit(text_of(step, output))
+        context.note(f"An answer reads as an error, but the server flagged none, so it counts as a result. {_REMEDY}")
     if not rule:
         return
     try:

@@ -145,7 +145,7 @@ async def test_an_unflagged_error_is_a_doubt_for_a_write_and_an_answer_for_a_rea
     ledger.fault(refuse=answer, flagged=False)
     record = await project.run(flow(ledger, call("read", "get", id=1), create("write", 1, once="k")))
     assert (record.steps["read"].status, record.error.code) == ("completed", "outcome_unknown")
-    assert "`fail_when`" in record.error.message
+    assert "`fail_when`" in record.error.message and "reads as an error" in record.steps["read"].notes[0]
 
 
 @pytest.mark.parametrize(
