@@ -92,7 +92,8 @@ def test_every_filter_is_listed_and_gives_what_is_shown():
 
 
 def test_the_functions_on_a_rows_way_exist():
-    named = re.findall(r"\]\((\.\./\S+\.py)\) `(\w+)`", (ROOT / "docs/architecture.md").read_text())
+    links = re.findall(r"\]\((\.\./\S+\.py)\) ((?:`\w+`(?:, )?)+)", (ROOT / "docs/architecture.md").read_text())
+    named = [(path, name) for path, names in links for name in re.findall(r"\w+", names)]
     assert len(named) > 20
     assert [(path, name) for path, name in named if f"def {name}(" not in (ROOT / "docs" / path).read_text()] == []
 

@@ -1,4 +1,4 @@
-"""The body of every node type's activity. It runs one batch, which is one pass over a step's calls.
+"""The body of every node type's activity. It runs one batch, which goes through a step's calls.
 
 It keeps the activity alive with heartbeats, and turns the batch's result into a success or a failure for Temporal.
 """

@@ -1,4 +1,4 @@
-"""What the calls of one batch share. A batch is one activity's pass over a step's calls."""
+"""What the calls of one batch share. A batch is one activity's work on a step's calls."""
 
 import asyncio
 import math

@@ -77,7 +77,7 @@ class Paused(Message):
 
 
 class Batch(Message):
-    """One activity's pass over a unit: the calls of a step, or of one round or turn of it.
+    """One activity's work on a unit: the calls of a step, or of one round or turn of it.
 
     A single call is a table of one row.
     """

@@ -21,7 +21,7 @@ _AROUND_THE_CALL = 10.0
 """Seconds for an activity to pass the gate and store its outcome, beyond those for connecting and calling."""
 
 
-async def run_batch(run: RunState, unit: Unit, batch: Batch, last: BatchResult) -> BatchResult:
+async def schedule_batch(run: RunState, unit: Unit, batch: Batch, last: BatchResult) -> BatchResult:
     """`last` is what the unit's previous batch came to."""
     local = last.quick is not False and _may_be_local(run, unit, batch)
 

@@ -27,7 +27,7 @@ from chainstay.workflows.events import keep_event
 from chainstay.workflows.memo import Memo, record_of
 from chainstay.workflows.outages import failure_of
 from chainstay.workflows.run_state import RunState, start_local
-from chainstay.workflows.start import CONTINUED_MEMO, first_state
+from chainstay.workflows.start import CONTINUED_MEMO, begin_run
 from chainstay.workflows.step_driver import StepDriver
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Interpreter:
     @workflow.run
     async def run(self, arguments: Sequence[RawValue]) -> Any:
         try:
-            state = await first_state(arguments, self._memo.outages)
+            state = await begin_run(arguments, self._memo.outages)
         except (FailureError, asyncio.CancelledError) as error:
             cancelled = isinstance(error, asyncio.CancelledError) or workflow.cancellation_reason() is not None
             result = Evaluated(error=_CANCELLED if cancelled else failure_of(error))

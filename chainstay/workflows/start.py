@@ -18,7 +18,7 @@ CONTINUED_MEMO = "chainstay.continued"
 _SCHEDULED = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 
 
-async def first_state(arguments: Sequence[RawValue], outages: Outages) -> State:
+async def begin_run(arguments: Sequence[RawValue], outages: Outages) -> State:
     info, converter = workflow.info(), workflow.payload_converter()
     # A workflow retry or cron also sets `continued_run_id`, but passes on the starter's own arguments.
     continued = info.continued_run_id and workflow.memo_value(CONTINUED_MEMO, None) == info.continued_run_id

@@ -12,7 +12,7 @@ from chainstay.protocol.state import Progress
 from chainstay.walk.flow_run import StoppedError
 from chainstay.walk.jobs import RUNNERS
 from chainstay.walk.units import Unit
-from chainstay.workflows.batches import run_batch
+from chainstay.workflows.batches import schedule_batch
 from chainstay.workflows.children import run_flow
 from chainstay.workflows.decisions import Decisions
 from chainstay.workflows.run_state import RunState
@@ -51,7 +51,7 @@ class StepDriver:
         while True:
             await self._work_jobs(unit, progress, working)
             batch, unpauses, events = self._batch(unit, progress), run.unpauses, run.events_come
-            last = await run_batch(run, unit, batch, last)
+            last = await schedule_batch(run, unit, batch, last)
             told = {job.key for job in batch.finished if last.took_jobs}
             progress.jobs = [job for job in progress.jobs if job.key not in told] + last.jobs
             progress.mark = progress.mark.merged(last.mark)
