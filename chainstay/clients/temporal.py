@@ -8,8 +8,8 @@ from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescri
 from temporalio.service import RPCError, RPCStatusCode
 
 
-def is_missing_workflow(error: RPCError) -> bool:
-    """A namespace that does not exist has the same status."""
+def is_missing(error: RPCError) -> bool:
+    """Whether the workflow or schedule does not exist. A namespace that is not found says nothing of it."""
     return error.status == RPCStatusCode.NOT_FOUND and not any(
         detail.Is(NamespaceNotFoundFailure.DESCRIPTOR) for detail in error.grpc_status.details
     )
@@ -20,7 +20,7 @@ async def describe(client: Client, workflow_id: str, run_id: str | None = None) 
     try:
         return await client.get_workflow_handle(workflow_id, run_id=run_id).describe()
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
+        if is_missing(error):
             return None
         raise
 

@@ -25,6 +25,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.clients.temporal import is_missing
 from chainstay.protocol.names import UNPAUSED
 from chainstay.protocol.record import PAUSED_MEMO
 
@@ -44,7 +45,7 @@ async def read_pause(client: Client, name: str, limit: timedelta | None = None) 
         found = await client.get_schedule_handle(f"{PAUSE}/{name}").describe(rpc_timeout=limit)
     except RPCError as error:
         # The time-skipping test server has no schedules.
-        if error.status in (RPCStatusCode.NOT_FOUND, RPCStatusCode.UNIMPLEMENTED):
+        if is_missing(error) or error.status == RPCStatusCode.UNIMPLEMENTED:
             return None
         raise
     return "writes" if found.schedule.state.note == "writes" else "all"
@@ -71,7 +72,7 @@ async def wake(client: Client, workflow_id: str) -> None:
     try:
         await client.get_workflow_handle(workflow_id).signal(UNPAUSED)
     except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:  # Otherwise it has ended meanwhile.
+        if not is_missing(error):  # Otherwise it has ended meanwhile.
             raise
 
 

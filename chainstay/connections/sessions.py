@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 from temporalio import activity
 from temporalio.client import Client, WorkflowFailureError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from chainstay.clients.mcp.endpoint import Endpoint
 from chainstay.clients.mcp.pool import Pool
 from chainstay.clients.mcp.slots import Queued
+from chainstay.clients.temporal import is_missing
 from chainstay.clients.workflow_ids import outermost_id
 from chainstay.connections.resolve import ResolvedConnection
 from chainstay.protocol.batch import Batch
@@ -121,7 +122,7 @@ class Sessions:
                     await client.get_workflow_handle(await outermost_id(client, run)).result()
                 break
             except RPCError as error:
-                if error.status == RPCStatusCode.NOT_FOUND:
+                if is_missing(error):
                     break
                 await asyncio.sleep(1)
         await self.release(run.root)

@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from chainstay.clients.temporal import is_missing_workflow
+from chainstay.clients.temporal import is_missing
 from chainstay.clients.throttling import is_throttled
 from chainstay.engine.activity_errors import describe_outage
 from chainstay.operations.store import MARKER
@@ -73,7 +73,7 @@ class Readiness:
             if error.status == RPCStatusCode.CANCELLED and not again:
                 return await self._ask_temporal(again=True)  # Temporal closes each connection after five minutes.
             self._throttled = is_throttled(error)
-            if not (self._throttled or is_missing_workflow(error)):
+            if not (self._throttled or is_missing(error)):
                 return describe_outage(error)
             if self._throttled and not was_throttled:
                 log.warning("Temporal is throttling this namespace, which slows runs down: %s", error.message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from temporalio.service import RPCError
 
-from chainstay.clients.temporal import is_missing_workflow
+from chainstay.clients.temporal import is_missing
 from chainstay.engine import callbacks
 from chainstay.errors import ChainstayError
 from chainstay.protocol import names
@@ -95,6 +95,6 @@ async def _deliver(runs: Runs, outermost: View, journal: str, event: str, value:
         try:
             await runs.client.get_workflow_handle(record.id).signal(names.EVENT_CAME)
         except RPCError as error:
-            if not is_missing_workflow(error):  # A retry looks for itself.
+            if not is_missing(error):  # A retry looks for itself.
                 raise
     return is_new
