@@ -9,7 +9,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 
 def is_missing(error: RPCError) -> bool:
-    """Whether the workflow or schedule does not exist. A namespace that is not found says nothing of it."""
+    """Whether the workflow or schedule does not exist. A server that is restarting may miss the whole namespace."""
     return error.status == RPCStatusCode.NOT_FOUND and not any(
         detail.Is(NamespaceNotFoundFailure.DESCRIPTOR) for detail in error.grpc_status.details
     )

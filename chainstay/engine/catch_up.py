@@ -11,6 +11,7 @@ from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.client import Client, ScheduleOverlapPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.clients.temporal import is_missing
 from chainstay.errors import ChainstayError
 
 SCHEDULE_MEMO = "chainstay.schedule"
@@ -38,7 +39,7 @@ async def catch_up(client: Client, run_id: str, scheduled_at: str | None, starte
     try:
         return (await _stands_for(client, named[1], due, datetime.fromisoformat(started_at), now)).isoformat()
     except RPCError as error:
-        if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.PERMISSION_DENIED):
+        if not (is_missing(error) or error.status == RPCStatusCode.PERMISSION_DENIED):
             raise
         return scheduled_at
 

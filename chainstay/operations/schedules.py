@@ -20,6 +20,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from chainstay.clients.temporal import is_missing
 from chainstay.engine.catch_up import LEAST_CATCH_UP_WINDOW, SCHEDULE_MEMO
 from chainstay.errors import ChainstayError, suggest
 from chainstay.operations.cron import Cron, find_zone
@@ -122,7 +123,7 @@ async def _describe(runs: Runs, schedule_id: str) -> Scheduled | None:
     try:
         found = await runs.client.get_schedule_handle(schedule_id).describe()
     except RPCError as error:
-        if error.status == RPCStatusCode.NOT_FOUND:
+        if is_missing(error):
             return None
         raise
     timetable = await found.memo_value(SCHEDULE_MEMO, None, type_hint=Timetable)
