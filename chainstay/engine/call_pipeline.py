@@ -216,7 +216,7 @@ class CallPipeline:
             return True
         await self._shared.redacted.save()
         if call.audited:
-            await self._shared.redacted.check(content + dumps(call.besides_request()), context.scope)
+            await self._shared.redacted.check(lambda: content + dumps(call.besides_request()), context.scope)
         if await self.gate.holds(entry, call, checking=checking):
             return True
         if checking:

@@ -78,9 +78,10 @@ class RedactedTexts:
             self.add(_marked(output))
             await self.save()
 
-    async def check(self, sent: bytes, scope: Scope, act: str = "This call would send") -> None:
-        watcher = scope.get(WATCHER)
-        if holds_mark(sent) and (watcher and watcher.passed_on if self._by_templates else await self.load()):
+    async def check(self, sent: Callable[[], bytes], scope: Scope, act: str = "This call would send") -> None:
+        if self._by_templates and not (WATCHER in scope and scope[WATCHER].passed_on):
+            return
+        if holds_mark(sent()) and (self._by_templates or await self.load()):
             raise _blocked(act)
 
     def add(self, texts: Iterable[str]) -> None:

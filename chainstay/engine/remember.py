@@ -58,7 +58,7 @@ async def _rendered(runtime: Runtime, state: State) -> dict[str, Any]:
         if recorded.secrets.named_in(written):
             raise ChainstayError("blocked", "It is stored and shown, so it may hold no credential.")
         values = await asyncio.to_thread(lambda: without_tables(render(written, scope)))
-        await redacted.check(dumps(values), scope, "It would store")  # The next run would take it for data.
+        await redacted.check(lambda: dumps(values), scope, "It would store")  # The next run would take it for data.
     except ChainstayError as error:
         raise ChainstayError(error.code, f"The `remember` of {state.run.flow}: {error.message}") from None
     return {name: value for name, value in values.items() if value is not None}
