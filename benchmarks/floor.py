@@ -4,7 +4,8 @@ It reads no flow, checks nothing and records no result, and it posts its request
 A table is one activity that stores nothing at all, so it shows what the server alone allows.
 
 With `recorded` it adds the least that Chainstay's promises need, still as empty files: a first activity that stores
-the flow, an entry for each answer, and a memo from which the run can be read with no worker.
+the flow, an entry for each answer, and a memo from which the run can be read with no worker. A table's writes each
+wait for a synced file, which those that come together share.
 """
 
 import asyncio
@@ -55,7 +56,7 @@ class FloorOfRows:
 @asynccontextmanager
 async def floor(stage, log, *, recorded=False):
     client, url = await Client.connect(stage.project.address), stage.servers["stateless"]["url"]
-    queue = uuid.uuid4().hex
+    queue, syncing, gathering = uuid.uuid4().hex, asyncio.Lock(), None
     (folder := stage.project.directory / queue).mkdir()
 
     def enter(*, sync=True):
@@ -77,9 +78,21 @@ async def floor(stage, log, *, recorded=False):
         async with http.post(url, json=request, headers=_HEADERS | {"mcp-name": tool}) as response:
             return (await response.json())["result"]["content"][0]["text"]
 
+    async def sync_next():
+        nonlocal gathering
+        async with syncing:
+            gathering = None
+            await asyncio.to_thread(enter)
+
+    async def post_for_row(tool, message):
+        nonlocal gathering
+        if recorded and tool == "write":
+            await (gathering := gathering or asyncio.create_task(sync_next()))
+        return await post(tool, message)
+
     @activity.defn
     async def rows(job: Job) -> list[str]:
-        return await in_lanes(post, job)
+        return await in_lanes(post_for_row, job)
 
     @activity.defn
     async def call(tool: str, message: str) -> str:

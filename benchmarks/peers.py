@@ -14,7 +14,6 @@ from benchmarks.stage import IN_FLIGHT, against, print_header, print_row
 PEERS = ("Plugin", "DBOS", "Restate")
 BEST = "Best peer"
 _TURN_SECONDS = 4
-_NOT_FOR = {"Floor": "server-everything", "Recorded floor": "rows"}
 
 
 async def timed_jobs(contender, *jobs):
@@ -92,7 +91,7 @@ async def run(stage, rounds, only):
         print_header("Work, in ms" + f", at {stage.size:g} of its size" * (stage.size != 1), *names, "Times as fast as")
         for work, (measure, targets) in WORK.items():
             if only.lower() in work.lower():
-                able = [name for name in names if name not in _NOT_FOR or _NOT_FOR[name] not in work]
+                able = [name for name in names if "floor" not in name.lower() or "server-everything" not in work]
                 turns = [[await measure(contenders[name], stage) for name in able] for _ in range(rounds)]
                 seconds = dict(zip(able, map(median, zip(*turns, strict=True)), strict=True))
                 cells = (f"{1000 * seconds[name]:,.0f}" if name in able else "" for name in names)
