@@ -109,7 +109,7 @@ class Template:
         if whole:
             tree = nodes.Template([nodes.Assign(nodes.Name("value", "store"), tree.body[0].nodes[0])])
         compiled = sandbox.from_string(tree.set_lineno(1).set_environment(sandbox))
-        compiled.globals = sandbox.globals
+        compiled.globals = sandbox.globals  # Each rendering lists their keys, which is slow in Jinja's ChainMap.
         return compiled
 
     def _guard(self, action: Callable[[], T]) -> T:

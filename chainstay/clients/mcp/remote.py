@@ -33,7 +33,7 @@ ERROR_BODY_BYTES = 16_384
 # How long an answer vouches for a session. A restart breaks the session's event stream, if it has one.
 TRUST_SECONDS = 1.0
 TRUST_SECONDS_WITH_STREAM = 30.0
-_EVENTS = "text/event-stream"
+EVENT_STREAM = "text/event-stream"
 
 
 class Remote(httpx2.AsyncClient):
@@ -163,7 +163,7 @@ class Remote(httpx2.AsyncClient):
         """Goes by the body where the content type is missing or wrong."""
         delivery.reply_headers = response.headers
         events = Events(self.replies, delivery)
-        if _content_type(response) == _EVENTS and response.status_code != 202:
+        if _content_type(response) == EVENT_STREAM and response.status_code != 202:
             return _read_through(response, events)
         body = await _read(response, limits.RESULT_BYTES)
         if put_off := self.replies.put_off(body, delivery, response.encoding or "utf-8"):
@@ -182,11 +182,11 @@ class Remote(httpx2.AsyncClient):
                 raise refusal
             held = f"{_content_type(response) or 'a body'} with no JSON-RPC reply in it" if body else "no body"
             raise UnreadableError(f"HTTP {response.status_code} came with {held}")
-        return _rewritten(response, _EVENTS, content=content)
+        return _rewritten(response, EVENT_STREAM, content=content)
 
     def _stream(self, response: httpx2.Response, delivery: Delivery) -> httpx2.Response:
         """A GET either resumes a request's own stream, or opens the session's."""
-        if _content_type(response) != _EVENTS:
+        if _content_type(response) != EVENT_STREAM:
             return response
         if delivery.id is not None:
             return _read_through(response, Events(self.replies, delivery))
@@ -232,7 +232,7 @@ def _read_through(
 ) -> httpx2.Response:
     if "content-encoding" in response.headers:
         stream = EventStream(response.aiter_bytes(), response.aclose, events, on_close)
-        return _rewritten(response, _EVENTS, stream=stream)
+        return _rewritten(response, EVENT_STREAM, stream=stream)
     # A second response would add a tenth to the cost of a call.
     assert isinstance(response.stream, httpx2.AsyncByteStream)
     response.stream = EventStream(aiter(response.stream), response.stream.aclose, events, on_close)

@@ -20,14 +20,14 @@ from chainstay.clients.mcp.delivery import Delivery
 from chainstay.clients.mcp.failures import WireError
 from chainstay.clients.mcp.framing import Events
 from chainstay.clients.mcp.messages import Json, at
-from chainstay.clients.mcp.remote import EventStream, Remote, read_whole
+from chainstay.clients.mcp.remote import EVENT_STREAM, EventStream, Remote, read_whole
 from chainstay.clients.mcp.sdk_internals import MESSAGE_KIND_EXTENSION, stream_within_origin
 from chainstay.clients.mcp.wire import ANSWERED, Body
 
 OnMessage = Callable[[Json], None]
 Post = Callable[[Delivery, str, Json, Mapping[str, str]], Awaitable[None]]
-_JSON, _EVENTS = "application/json", "text/event-stream"
-_HEADERS = {"accept": f"{_JSON}, {_EVENTS}", "content-type": _JSON}
+_JSON = "application/json"
+_HEADERS = {"accept": f"{_JSON}, {EVENT_STREAM}", "content-type": _JSON}
 _closing: set[asyncio.Task[None]] = set()
 
 
@@ -73,7 +73,7 @@ class Stateless:
                 body = httpx2.ByteStream(whole)
         except Exception as error:
             raise WireError(error) from None
-        if kind == _EVENTS:
+        if kind == EVENT_STREAM:
             events = EventStream(body, body.aclose, Events(replies, delivery), None)
             return await self._follow(events, events.aclose, delivery)
         return httpx2.Response(response.status, headers=response.raw_headers, stream=body)
